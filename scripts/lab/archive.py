@@ -1,0 +1,54 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Packages that are unpacked beside the root rather than installed in it."""
+
+import re
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+
+from . import root
+from .cache import Command, cached, step
+
+
+def _apt(suite: str, state: Path, program: str) -> list[str]:
+    """An apt command line that knows `suite` alone and keeps its lists in `state`."""
+    options = {
+        "Dir::Etc::SourceList": f"{root.inner(state)}/sources.list",
+        "Dir::Etc::SourceParts": "/nonexistent",
+        "Dir::State::Lists": f"{root.inner(state)}/lists",
+        "Dir::State::Status": "/dev/null",
+        "Dir::Cache": "/tmp",
+        "APT::Sandbox::User": "root",
+        "APT::Update::Error-Mode": "any",
+        "Acquire::Languages": "none",
+    }
+    return [program, *(f"-o{name}={value}" for name, value in options.items())]
+
+
+class Suite:
+    """A fresh package index of one Debian suite."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.state = cached(f"apt-{name}", lambda state: (state / "lists").mkdir())
+        (self.state / "sources.list").write_text(f"deb {root.mirror()} {name} main\n")
+        step(f"Reading the index of {name}", self._run("apt-get", "update"))
+
+    def _run(self, program: str, *arguments: str, cwd: Path = Path("/")) -> Command:
+        command = [*_apt(self.name, self.state, program), *arguments]
+        return root.enter(command, cwd=cwd, network=True)
+
+    def versions(self, package: str) -> list[str]:
+        """The versions of `package` in the suite, newest first."""
+        table = subprocess.check_output(self._run("apt-cache", "madison", package), text=True)
+        found = [row.split("|")[1].strip() for row in table.splitlines()]
+        return sorted(found, key=lambda text: [*map(int, re.findall(r"\d+", text))], reverse=True)
+
+    def unpack(self, packages: Iterable[str], directory: Path) -> None:
+        """Unpacks the files of `packages` (NAME or NAME=VERSION) into a cache directory."""
+        inside = root.inner(directory)
+        names = list(packages)
+        step(f"Fetching {' '.join(names)}", self._run("apt-get", "download", *names, cwd=inside))
+        for deb in directory.glob("*.deb"):
+            subprocess.run(root.enter(["dpkg-deb", "-x", deb.name, "."], cwd=inside), check=True)
+            deb.unlink()

@@ -1,0 +1,92 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Things that take long to make, kept outside the checkout and keyed by their inputs."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+PROJECT = Path(__file__).resolve().parents[2]
+CACHE = Path(
+    os.environ.get("MANA_RDMA_CACHE")
+    or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mana_rdma"
+).resolve()
+
+Command = Sequence[str | Path]
+
+PROGRESS_SECONDS = 30
+
+
+class Failure(Exception):
+    """A problem that the user can act on. The message names the cause and the cure."""
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def key(*inputs: str) -> str:
+    return hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:12]
+
+
+@contextlib.contextmanager
+def locked(name: str) -> Iterator[None]:
+    """Excludes other processes that use the same cache from the work called `name`."""
+    (CACHE / "locks").mkdir(parents=True, exist_ok=True)
+    with (CACHE / "locks" / name).open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"waiting for another process that holds {name}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def cached(name: str, make: Callable[[Path], None], update: str | None = None) -> Path:
+    """Returns the cache directory `name`, which `make` fills unless it has done so before.
+
+    With `update`, `make` works incrementally: it runs again on what the directory holds
+    whenever that string changes.
+    """
+    directory = CACHE / name
+    stamp = CACHE / f"{name}.done"
+    with locked(name):
+        if not (directory.is_dir() and stamp.exists() and stamp.read_text() == (update or "")):
+            stamp.unlink(missing_ok=True)
+            if update is None and directory.exists():
+                shutil.rmtree(directory)
+            directory.mkdir(exist_ok=True)
+            make(directory)
+            stamp.write_text(update or "")
+    return directory
+
+
+def step(title: str, command: Command) -> None:
+    """Runs a long command, showing its latest line now and then and its tail if it fails."""
+    (CACHE / "logs").mkdir(parents=True, exist_ok=True)
+    log = CACHE / "logs" / f"{key(title)}.log"
+    say(title)
+    start = time.monotonic()
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT
+        ) as process,
+    ):
+        while process.poll() is None:
+            try:
+                process.wait(PROGRESS_SECONDS)
+            except subprocess.TimeoutExpired:
+                say(f"  {time.monotonic() - start:5.0f} s  {_tail(log, 1).strip()[:80]}")
+    if process.returncode != 0:
+        raise Failure(f"{_tail(log, 60)}\n{title}: failed; the whole output is in {log}")
+
+
+def _tail(log: Path, lines: int) -> str:
+    return "\n".join(log.read_text(errors="replace").splitlines()[-lines:])

@@ -1,0 +1,85 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The private Debian root: making it, and running programs in it without privileges."""
+
+import functools
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from .cache import CACHE, PROJECT, Command, Failure, cached, key, step
+
+SUITE = "trixie"
+KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+
+# Where the root sees the checkout and the cache. Fixed names keep spaces out of Kbuild's paths.
+SRC = Path("/src")
+INNER_CACHE = Path("/cache")
+
+HOST_TOOLS = {"mmdebstrap": "mmdebstrap", "bwrap": "bubblewrap", "newuidmap": "uidmap"}
+PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+
+
+def inner(path: Path) -> Path:
+    """The name inside the root of a path in the cache."""
+    return INNER_CACHE / path.relative_to(CACHE)
+
+
+def mirror() -> str:
+    """The Debian mirror that the host uses, or the one in DEBIAN_MIRROR."""
+    if chosen := os.environ.get("DEBIAN_MIRROR"):
+        return chosen
+    query = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian"]
+    if found := subprocess.run(query, capture_output=True, text=True, check=False).stdout.split():
+        return found[0]
+    raise Failure("apt knows no Debian mirror here: set DEBIAN_MIRROR to the URL of one")
+
+
+def _bootstrap(packages: list[str], directory: Path) -> None:
+    missing = [package for tool, package in HOST_TOOLS.items() if not shutil.which(tool)]
+    if not KEYRING.exists():
+        missing.append("debian-archive-keyring")
+    if missing:
+        raise Failure(f"tools are missing: run 'sudo apt-get install {' '.join(missing)}'")
+    archive = directory.with_suffix(".tar")
+    sources = [f"deb {mirror()} {suite} main" for suite in (SUITE, f"{SUITE}-backports")]
+    options = ["--variant=apt", f"--keyring={KEYRING}", f"--include={','.join(packages)}"]
+    step("Making the Debian root", ["mmdebstrap", *options, SUITE, archive, *sources])
+    unpack = ["tar", "--extract", "--no-same-owner", "--exclude=./dev/*"]
+    step("Unpacking the Debian root", [*unpack, "--file", archive, "--directory", directory])
+    archive.unlink()
+    for mount_point in (SRC, INNER_CACHE, Path("/share")):
+        (directory / mount_point.name).mkdir()
+
+
+@functools.cache
+def path() -> Path:
+    """The root's directory, made on first use."""
+    lines = (PROJECT / "config/root.packages").read_text().splitlines()
+    packages = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
+    return cached(f"root-{key(*packages)}", functools.partial(_bootstrap, packages))
+
+
+def enter(
+    command: Command,
+    cwd: Path = SRC,
+    env: Mapping[str, str] | None = None,
+    binds: Mapping[Path, Path] | None = None,
+    network: bool = False,
+) -> Command:
+    """A command line that runs `command` in the root, and ends all it started when it ends."""
+    variables = {"PATH": "/usr/sbin:/usr/bin", "HOME": "/tmp", "LANG": "C.UTF-8", **(env or {})}
+    line: list[str | Path] = ["bwrap", "--unshare-all", "--die-with-parent", "--clearenv"]
+    line += ["--uid", "0", "--gid", "0", "--ro-bind", path(), "/"]
+    line += ["--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp"]
+    for outside, inside in {PROJECT: SRC, CACHE: INNER_CACHE, **(binds or {})}.items():
+        line += ["--dev-bind", outside, inside]
+    if network:
+        bundle = "/etc/ssl/certs/ca-certificates.crt"
+        line += ["--share-net", "--ro-bind", "/etc/resolv.conf", "/etc/resolv.conf"]
+        line += ["--ro-bind", os.environ.get("SSL_CERT_FILE", bundle), bundle]
+        variables |= {name: os.environ[name] for name in PROXY_VARIABLES if name in os.environ}
+    for name, value in variables.items():
+        line += ["--setenv", name, value]
+    return [*line, "--chdir", cwd, "--", *command]
