@@ -33,7 +33,7 @@ def _fetch(directory: Path) -> None:
     backports = Suite(f"{root.SUITE}-backports")
     for version in backports.versions(f"linux-source-{SERIES}"):
         release = f"{version.split('-')[0]}+deb13-{FLAVOUR}"
-        parts = [f"linux-{part}-{release}" for part in ("base", "binary", "modules", "headers")]
+        parts = [f"linux-{part}-{release}" for part in ("base", "binary-unsigned", "modules", "headers")]
         if all(version in backports.versions(part) for part in parts):
             break
     else:
