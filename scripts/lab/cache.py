@@ -6,11 +6,13 @@ import fcntl
 import hashlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 PROJECT = Path(__file__).resolve().parents[2]
 CACHE = Path(
@@ -29,6 +31,16 @@ class Failure(Exception):
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def run_main(main: Callable[[], int]) -> NoReturn:
+    """Exits with the status of `main`. A signal unwinds it, so that it cleans up."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda caught, _: sys.exit(128 + caught))
+    try:
+        sys.exit(main())
+    except Failure as failure:
+        sys.exit(f"{Path(sys.argv[0]).name}: {failure}")
 
 
 def key(*inputs: str) -> str:

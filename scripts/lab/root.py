@@ -17,6 +17,14 @@ KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 SRC = Path("/src")
 INNER_CACHE = Path("/cache")
 
+ENVIRONMENT = {
+    "PATH": "/usr/sbin:/usr/bin",
+    "HOME": "/tmp",
+    "LANG": "C.UTF-8",
+    "CARGO_HOME": f"{INNER_CACHE}/cargo",
+    "CARGO_TARGET_DIR": f"{SRC}/build/cargo",
+}
+
 HOST_TOOLS = {"mmdebstrap": "mmdebstrap", "bwrap": "bubblewrap", "newuidmap": "uidmap"}
 PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
@@ -69,7 +77,7 @@ def enter(
     network: bool = False,
 ) -> Command:
     """A command line that runs `command` in the root, and ends all it started when it ends."""
-    variables = {"PATH": "/usr/sbin:/usr/bin", "HOME": "/tmp", "LANG": "C.UTF-8", **(env or {})}
+    variables = {**ENVIRONMENT, **(env or {})}
     line: list[str | Path] = ["bwrap", "--unshare-all", "--die-with-parent", "--clearenv"]
     line += ["--uid", "0", "--gid", "0", "--ro-bind", path(), "/"]
     line += ["--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp"]
@@ -78,6 +86,7 @@ def enter(
     if network:
         bundle = "/etc/ssl/certs/ca-certificates.crt"
         line += ["--share-net", "--ro-bind", "/etc/resolv.conf", "/etc/resolv.conf"]
+        line += ["--ro-bind-try", "/etc/hosts", "/etc/hosts"]
         line += ["--ro-bind", os.environ.get("SSL_CERT_FILE", bundle), bundle]
         variables |= {name: os.environ[name] for name in PROXY_VARIABLES if name in os.environ}
     for name, value in variables.items():
