@@ -22,6 +22,7 @@ CACHE = Path(
 
 Command = Sequence[str | Path]
 
+QUIET_SECONDS = 5
 PROGRESS_SECONDS = 30
 
 
@@ -79,25 +80,34 @@ def cached(name: str, make: Callable[[Path], None], update: str | None = None) -
     return directory
 
 
-def step(title: str, command: Command) -> None:
-    """Runs a long command, showing its latest line now and then and its tail if it fails."""
+def step(title: str, command: Command, quiet: bool = False) -> None:
+    """Runs a long command, showing its latest line now and then and its tail if it fails.
+
+    A `quiet` step usually has nothing to do, and shows its title only if it takes a while.
+    """
     (CACHE / "logs").mkdir(parents=True, exist_ok=True)
-    log = CACHE / "logs" / f"{key(title)}.log"
-    say(title)
+    log = CACHE / "logs" / f"{key(str(PROJECT), title)}.log"
     start = time.monotonic()
-    with (
-        log.open("w") as output,
-        subprocess.Popen(
+    with log.open("w") as output:
+        process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT
-        ) as process,
-    ):
-        while process.poll() is None:
-            try:
-                process.wait(PROGRESS_SECONDS)
-            except subprocess.TimeoutExpired:
-                say(f"  {time.monotonic() - start:5.0f} s  {_tail(log, 1).strip()[:80]}")
+        )
+    try:
+        if not (quiet and _ends(process, QUIET_SECONDS)):
+            say(title)
+        while not _ends(process, PROGRESS_SECONDS):
+            say(f"  {time.monotonic() - start:5.0f} s  {_tail(log, 1).strip()[:80]}")
+    finally:
+        process.terminate()
+        process.wait()
     if process.returncode != 0:
-        raise Failure(f"{_tail(log, 60)}\n{title}: failed; the whole output is in {log}")
+        raise Failure(f"{title} failed:\n{_tail(log, 60)}\nThe whole output is in {log}")
+
+
+def _ends(process: subprocess.Popen[bytes], seconds: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    return process.returncode is not None
 
 
 def _tail(log: Path, lines: int) -> str:

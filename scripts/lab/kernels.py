@@ -77,7 +77,7 @@ def stock() -> Kernel:
         shutil.copy(headers / "Module.symvers", build)
 
     build = cached(f"stock-{release}", prepare)
-    image = packages / f"boot/vmlinuz-{release}"
+    image = packages / f"usr/lib/modules/{release}/vmlinuz.unsigned"
     return Kernel("stock", release, image, packages / "usr/lib/modules", build, flags)
 
 
@@ -111,3 +111,7 @@ def debug() -> Kernel:
     release = (build / "include/config/kernel.release").read_text().strip()
     image = build / "arch/x86/boot/bzImage"
     return Kernel("debug", release, image, build / "installed/lib/modules", build, flags)
+
+
+def named(name: str) -> Kernel:
+    return {"stock": stock, "debug": debug}[name]()

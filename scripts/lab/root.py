@@ -11,11 +11,13 @@ from pathlib import Path
 from .cache import CACHE, PROJECT, Command, Failure, cached, key, step
 
 SUITE = "trixie"
+NEXT_SUITE = "forky"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 # Where the root sees the checkout and the cache. Fixed names keep spaces out of Kbuild's paths.
 SRC = Path("/src")
 INNER_CACHE = Path("/cache")
+BINDS = {SRC: PROJECT, INNER_CACHE: CACHE}
 
 ENVIRONMENT = {
     "PATH": "/usr/sbin:/usr/bin",
@@ -76,12 +78,15 @@ def enter(
     binds: Mapping[Path, Path] | None = None,
     network: bool = False,
 ) -> Command:
-    """A command line that runs `command` in the root, and ends all it started when it ends."""
+    """A command line that runs `command` in the root, and ends all it started when it ends.
+
+    `binds` maps paths in the root to the host's paths that appear there.
+    """
     variables = {**ENVIRONMENT, **(env or {})}
     line: list[str | Path] = ["bwrap", "--unshare-all", "--die-with-parent", "--clearenv"]
     line += ["--uid", "0", "--gid", "0", "--ro-bind", path(), "/"]
     line += ["--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp"]
-    for outside, inside in {PROJECT: SRC, CACHE: INNER_CACHE, **(binds or {})}.items():
+    for inside, outside in {**BINDS, **(binds or {})}.items():
         line += ["--dev-bind", outside, inside]
     if network:
         bundle = "/etc/ssl/certs/ca-certificates.crt"

@@ -1,0 +1,133 @@
+# SPDX-License-Identifier: GPL-2.0
+"""A booted VM, as scripts/vm and the tests use it."""
+
+import ipaddress
+import itertools
+import json
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from . import products
+from .agent import TIMEOUT, Job, Sink
+from .cache import Failure
+from .machine import Machine
+
+BOOT_SECONDS = 600
+
+KERNEL_REPORT = re.compile(
+    r"WARNING:|BUG:|kernel BUG|Oops|Kernel panic|UBSAN:|CFI failure|DMA-API:|ODEBUG:"
+    r"|INFO: (task|rcu|trying to register)|kmemleak: \d+ new|\[ cut here \]"
+)
+
+
+class _Log:
+    """A growing file, read in whole lines and each line once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._seen = 0
+
+    def news(self) -> list[str]:
+        data = self.path.read_bytes()[self._seen :]
+        data = data[: data.rfind(b"\n") + 1]
+        self._seen += len(data)
+        return data.decode(errors="replace").splitlines()
+
+
+class Guest:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.name = machine.name
+        self.address = f"192.0.2.{machine.number}"
+        self.address6 = f"2001:db8::{machine.number}"
+        self.device = "mana_0" if machine.model else "rxe0"
+        self.rdma_core = "stable"
+        self._console = _Log(machine.console)
+        self._model_log = _Log(machine.model.log) if machine.model else None
+        self._marks = itertools.count()
+        machine.agent.wait_for_boot(BOOT_SECONDS)
+
+    def _preamble(self) -> str:
+        if self.rdma_core == "stable":
+            return ""
+        usr = products.latest_rdma_core()
+        libraries = usr / "lib/x86_64-linux-gnu"
+        return (
+            f"export PATH={usr}/bin:$PATH LD_LIBRARY_PATH={libraries}:{libraries}/libibverbs "
+            f"LIBRARY_PATH={libraries} CPATH={usr}/include; "
+        )
+
+    def start(self, command: str, stdin: bool = False, sink: Sink | None = None) -> Job:
+        """Starts a bash command. Its input is empty, or with `stdin` comes from `Job.write`."""
+        preamble = self._preamble() + ("" if stdin else "exec </dev/null; ")
+        return self.machine.agent.start(command, preamble, sink)
+
+    def run(self, command: str, timeout: float = TIMEOUT) -> str:
+        """Returns the output and errors of a bash command, which must succeed."""
+        return self.start(command).wait(timeout)
+
+    def end_jobs(self) -> None:
+        """Kills the commands that are still running."""
+        for job in [*self.machine.agent.jobs.values()]:
+            job.kill()
+            job.wait(check=False)
+
+    def use(self, driver: str) -> None:
+        """Makes `driver` (rust, c, rxe or none) the one that is loaded, with its GIDs in place."""
+        if driver == "rxe":
+            load = "modprobe rdma_rxe"
+            if self.machine.kernel.name == "stock":
+                load = f"modprobe -a udp_tunnel ip6_udp_tunnel && insmod {products.soft_roce()}"
+            self.run(f"[ -d /sys/module/rdma_rxe ] || {{ {load}; }}")
+            self.run("[ -d /sys/class/infiniband/rxe0 ] || rdma link add rxe0 type rxe netdev eth0")
+        else:
+            if driver == "rust":
+                products.driver(self.machine.kernel)
+            module = {"rust": "mana_rdma", "c": "mana_ib", "none": "none"}[driver]
+            self.run(f"[ -d /sys/module/{module} ] || use-driver {driver}")
+        if driver != "none":
+            self.run(f"[ ! -d /sys/class/infiniband/{self.device} ] || {self._gid_search()}")
+
+    def _gid_search(self, ipv6: bool = False) -> str:
+        address = ipaddress.IPv6Address(self.address6 if ipv6 else f"::ffff:{self.address}")
+        return f"gid-index {self.device} {int(address):032x}"
+
+    def gid_index(self, ipv6: bool = False) -> int:
+        """The index of the RoCEv2 GID of `address`, or of `address6`."""
+        return int(self.run(self._gid_search(ipv6)))
+
+    def model(self, command: str) -> Any:
+        """The model's answer to a command of its control socket."""
+        with self.machine.control() as connection, connection.makefile("rb") as answers:
+            connection.settimeout(TIMEOUT)
+            connection.sendall(f"{command}\n".encode())
+            answer = json.loads(answers.readline())
+        if isinstance(answer, dict) and "error" in answer:
+            raise Failure(f"{self.name}: the model refused `{command}`: {answer['error']}")
+        return answer
+
+    def _flush_console(self) -> None:
+        mark = f"lab: mark {next(self._marks)}."
+        self.run(f"echo '<0>{mark}' >/dev/kmsg")
+        deadline = time.monotonic() + TIMEOUT
+        while mark.encode() not in self._console.path.read_bytes():
+            if time.monotonic() > deadline:
+                raise Failure(f"{self.name}: the kernel's console is stuck")
+            time.sleep(0.01)
+
+    def problems(self) -> list[str]:
+        """What the kernel and the model have reported since the last call."""
+        if self.machine.agent.alive:
+            self._flush_console()
+        found = []
+        lines = [line for line in self._console.news() if "lab: mark" not in line]
+        if report := [*itertools.dropwhile(lambda line: not KERNEL_REPORT.search(line), lines)]:
+            found.append("\n".join([f"{self.name}: the kernel reported:", *report[:200]]))
+        if self.machine.model and self._model_log:
+            news = self._model_log.news()
+            found += [f"{self.name}: {line}" for line in news if line.startswith("violation:")]
+            if self.machine.model.status is not None and self.machine.agent.alive:
+                found.append("\n".join([f"{self.name}: the model has stopped:", *news]))
+        return found

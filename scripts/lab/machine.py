@@ -1,0 +1,199 @@
+# SPDX-License-Identifier: GPL-2.0
+"""One virtual machine: QEMU, its file servers and its model of the MANA device."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import socket
+import tempfile
+from pathlib import Path
+
+from . import kernels, products, root
+from .agent import Agent
+from .daemon import Daemon
+
+# Where the daemons see the directory of the link, which holds all their sockets and logs.
+RUN = Path("/run")
+KVM = Path("/dev/kvm")
+MEMORY = "2G"
+
+KERNEL_ARGUMENTS = (
+    "root=root rootfstype=virtiofs ro init=/src/scripts/guest/init "
+    "console=ttyS0 loglevel=5 printk.devkmsg=on oops=panic panic=-1 "
+    # Self-tests that are slow under emulation, or that fail when the host is busy.
+    "cryptomgr.notests no_timer_check tsc=reliable"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What is fixed when a VM boots."""
+
+    kernel: str = "stock"
+    cpus: int = 2
+    icount: bool = False
+    kernel_arguments: tuple[str, ...] = ()
+    model_options: tuple[str, ...] = ()
+    capture: bool = False
+    """Whether the first VM's model records its frames in `Link.capture`."""
+
+
+class Link:
+    """The wire between the first VM and the second. Closing it stops them."""
+
+    def __init__(self) -> None:
+        self.resources = contextlib.ExitStack()
+        temporary = tempfile.TemporaryDirectory(prefix="mana_rdma-")
+        self.directory = Path(self.resources.enter_context(temporary))
+        self.capture = self.directory / "link.pcap"
+        self._descriptor = os.open(self.directory, os.O_PATH)
+        self.resources.callback(os.close, self._descriptor)
+
+    def connect(self, name: str) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        # A socket's address holds 107 bytes, and TMPDIR may be longer.
+        connection.connect(f"/proc/self/fd/{self._descriptor}/{name}")
+        return connection
+
+    def close(self) -> None:
+        self.resources.close()
+
+
+def _accelerator(options: Options) -> list[str]:
+    # Five-level paging and the default cache of translations make emulation slower and larger.
+    emulation = ["-accel", "tcg,tb-size=512", "-cpu", "max,la57=off"]
+    if options.icount:
+        return [*emulation, "-icount", "shift=0"]
+    hardware = {"vmx", "svm"} & set(Path("/proc/cpuinfo").read_text().split())
+    if hardware and os.access(KVM, os.R_OK | os.W_OK):
+        return ["-accel", "kvm", "-cpu", "host"]
+    return emulation
+
+
+class Machine:
+    """A VM that is booting. Number 1 listens on the link, and number 2 connects to it."""
+
+    def __init__(
+        self,
+        link: Link,
+        number: int,
+        options: Options,
+        mana: bool = True,
+        share: Path | None = None,
+        terminal: bool = False,
+    ) -> None:
+        self.link = link
+        self.number = number
+        self.name = f"vm{number}"
+        self.options = options
+        self.kernel = kernels.named(options.kernel)
+        self.console = link.directory / f"{self.name}.console"
+        self.model: Daemon | None = None
+        self._daemons: list[Daemon] = []
+        self._mac = f"02:00:00:00:00:{number:02}"
+        products.guest_programs()
+        products.test_modules(self.kernel)
+
+        devices = self._serve_root()
+        if share:
+            devices += self._serve("share", {Path("/share"): share}, "--cache=auto")
+        devices += self._virtio_serial(terminal)
+        devices += self._mana() if mana else self._virtio_net()
+        settings = {
+            "host": number,
+            "kernel": self.kernel.name,
+            "modules": root.inner(self.kernel.modules),
+            "nic": "mana" if mana else "virtio_net",
+            "share": "yes" if share else "no",
+        }
+        arguments = [KERNEL_ARGUMENTS, *options.kernel_arguments]
+        arguments += [f"lab_{name}={value}" for name, value in settings.items()]
+        self._start_qemu(" ".join(arguments), devices, terminal)
+
+    def _socket(self, name: str) -> Path:
+        return RUN / f"{self.name}.{name}"
+
+    def _spawn(
+        self, name: str, command: list[str], binds: dict[Path, Path], terminal: bool = False
+    ) -> Daemon:
+        log = self.link.directory / f"{self.name}.{name}.log"
+        daemon = Daemon(command, {RUN: self.link.directory, **binds}, log, terminal)
+        self.link.resources.callback(daemon.stop)
+        self._daemons.append(daemon)
+        return daemon
+
+    def _serve(self, tag: str, binds: dict[Path, Path], *options: str) -> list[str]:
+        """Exports the first of `binds` over virtiofs."""
+        path = self._socket(tag)
+        command = ["/usr/libexec/virtiofsd", f"--socket-path={path}", "--log-level=error"]
+        command += [f"--shared-dir={next(iter(binds))}", "--sandbox=none", *options]
+        command += ["--inode-file-handles=never", "--no-announce-submounts"]
+        self._spawn(tag, command, binds).wait_until((self.link.directory / path.name).exists)
+        device = f"vhost-user-fs-pci,chardev={tag},tag={tag}"
+        return ["-chardev", f"socket,id={tag},path={path}", "-device", device]
+
+    def _serve_root(self) -> list[str]:
+        top = Path("/tmp/guest")
+        binds = {top / inside.name: outside for inside, outside in root.BINDS.items()}
+        return self._serve("root", {top: root.path(), **binds}, "--readonly", "--cache=always")
+
+    def _virtio_serial(self, terminal: bool) -> list[str]:
+        devices = ["-device", "virtio-serial-pci,max_ports=3"]
+        devices += ["-chardev", f"socket,id=agent,path={self._socket('agent')},server=on"]
+        devices += ["-device", "virtserialport,chardev=agent,nr=1"]
+        if terminal:
+            devices += ["-chardev", "stdio,id=terminal,signal=off"]
+            devices += ["-device", "virtconsole,chardev=terminal"]
+        return devices
+
+    def _mana(self) -> list[str]:
+        device, control = self._socket("vfio"), self._socket("control")
+        command = [str(products.model()), "--socket", str(device), "--control", str(control)]
+        command += ["--mac", self._mac, *self.options.model_options]
+        command += ["--link-listen" if self.number == 1 else "--link-connect", f"{RUN}/link"]
+        if self.options.capture and self.number == 1:
+            command += ["--pcap", f"{RUN}/{self.link.capture.name}"]
+        model = self.model = self._spawn("model", command, {})
+        model.wait_until(lambda: "ready" in model.log.read_text().splitlines())
+        address = f'{{"type":"unix","path":"{device}"}}'
+        # A busy host can hold the model up for longer than QEMU's five seconds.
+        pci = f'{{"driver":"vfio-user-pci","socket":{address},"x-msg-timeout":60000}}'
+        port = ["-device", "virtserialport,chardev=control,nr=2"]
+        return ["-device", pci, "-chardev", f"socket,id=control,path={control}", *port]
+
+    def _virtio_net(self) -> list[str]:
+        backend = f"stream,id=link,server=off,addr.type=unix,addr.path={RUN}/link"
+        device = f"virtio-net-pci,netdev=link,mac={self._mac},romfile="
+        return ["-netdev", backend, "-device", device]
+
+    def _start_qemu(self, arguments: str, devices: list[str], terminal: bool) -> None:
+        accelerator = _accelerator(self.options)
+        command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot"]
+        command += ["-machine", "q35,memory-backend=memory,sata=off,smbus=off,i8042=off"]
+        command += ["-object", f"memory-backend-memfd,id=memory,size={MEMORY},share=on"]
+        command += ["-m", MEMORY, "-smp", str(self.options.cpus), *accelerator]
+        command += ["-kernel", str(root.inner(self.kernel.image)), "-append", arguments]
+        command += ["-serial", f"file:{RUN}/{self.console.name}", *devices]
+        self.console.touch()
+        self._qemu = self._spawn("qemu", command, {KVM: KVM} if "kvm" in accelerator else {}, terminal)
+        self.link.resources.callback(self.stop)
+        self._qemu.wait_until(lambda: "waiting for connection" in self._qemu.log.read_text())
+        port = self.link.resources.enter_context(self.link.connect(self._socket("agent").name))
+        self.agent = Agent(self.name, port, self.last_words)
+
+    def control(self) -> socket.socket:
+        """A new connection to the model's control socket."""
+        return self.link.connect(self._socket("control").name)
+
+    def last_words(self) -> str:
+        logs = [self.console, *(daemon.log for daemon in self._daemons)]
+        tails = {log.name: log.read_text(errors="replace").splitlines()[-80:] for log in logs}
+        return "\n".join("\n".join([f"--- {name}", *tail]) for name, tail in tails.items() if tail)
+
+    def stop(self) -> None:
+        """Lets QEMU restore the terminal, and the model finish its files."""
+        if self._qemu.status is None:
+            self._qemu.stop(signal.SIGTERM)
+            if self.model:
+                self.model.wait()

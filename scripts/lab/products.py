@@ -1,0 +1,89 @@
+# SPDX-License-Identifier: GPL-2.0
+"""What is built from the checkout, or for its tests. Each function builds only what is stale."""
+
+import functools
+import shutil
+from pathlib import Path
+
+from . import kernels, root
+from .archive import Suite
+from .cache import PROJECT, Command, cached, key, locked, step
+from .kernels import JOBS, Kernel
+
+BUILD = root.SRC / "build"
+
+
+def _build(title: str, command: Command) -> None:
+    with locked(f"checkout-{key(str(PROJECT))}"):
+        step(title, command, quiet=True)
+
+
+def kbuild(kernel: Kernel, source: Path, output: Path, *arguments: str) -> Command:
+    """The command that builds the external modules of `source`. Paths are the root's."""
+    make = ["make", "-C", root.inner(kernel.build), JOBS, f"M={source}", f"MO={output}"]
+    return root.enter([*make, *kernel.make_flags, *arguments, "modules"])
+
+
+def cargo(*arguments: str) -> Command:
+    return root.enter(["cargo", "--locked", *arguments], network=True)
+
+
+@functools.cache
+def model() -> Path:
+    _build("Building the device model", cargo("build", "--release", "--package", "mana-model"))
+    return BUILD / "cargo/release/mana-model"
+
+
+@functools.cache
+def driver(kernel: Kernel) -> Path:
+    output = BUILD / f"module-{kernel.name}"
+    _build(f"Building the driver for the {kernel.name} kernel", kbuild(kernel, root.SRC, output))
+    return output / "mana_rdma.ko"
+
+
+@functools.cache
+def kunit_driver() -> Path:
+    output = BUILD / "module-kunit"
+    command = kbuild(kernels.debug(), root.SRC, output, "MANA_RDMA_KUNIT=1")
+    _build("Building the driver with its KUnit suites", command)
+    return output / "mana_rdma.ko"
+
+
+@functools.cache
+def guest_programs() -> None:
+    make = ["make", JOBS, "--file", "scripts/guest/Makefile"]
+    _build("Building the guests' programs", root.enter(make))
+
+
+@functools.cache
+def test_modules(kernel: Kernel) -> None:
+    for name in sorted(file.parent.name for file in PROJECT.glob("tests/modules/*/Kbuild")):
+        output = BUILD / f"test-modules-{kernel.name}" / name
+        command = kbuild(kernel, root.SRC / "tests/modules" / name, output)
+        _build(f"Building tests/modules/{name} for the {kernel.name} kernel", command)
+
+
+@functools.cache
+def soft_roce() -> Path:
+    """rdma_rxe.ko for the stock kernel, whose configuration leaves it out."""
+    kernel = kernels.stock()
+
+    def make(directory: Path) -> None:
+        source = kernels.source() / "drivers/infiniband/sw/rxe"
+        shutil.copytree(source, directory, dirs_exist_ok=True)
+        inside = root.inner(directory)
+        step("Building Soft-RoCE", kbuild(kernel, inside, inside, "CONFIG_RDMA_RXE=m"))
+
+    return root.inner(cached(f"rxe-{kernel.release}", make)) / "rdma_rxe.ko"
+
+
+@functools.cache
+def latest_rdma_core() -> Path:
+    """The /usr of the next Debian release's rdma-core, which needs only this release's libc."""
+    libraries = ["libibverbs1", "libibverbs-dev", "librdmacm1t64", "librdmacm-dev"]
+    packages = [*libraries, "ibverbs-providers", "ibverbs-utils", "rdmacm-utils"]
+    directory = cached(
+        f"rdma-core-{key(root.NEXT_SUITE, *packages)}",
+        lambda directory: Suite(root.NEXT_SUITE).unpack(packages, directory),
+    )
+    return root.inner(directory) / "usr"
