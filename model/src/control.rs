@@ -1,0 +1,214 @@
+// SPDX-License-Identifier: GPL-2.0
+//! The control socket: one command a line, answered with one line of JSON.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::Shared;
+use crate::bus::{RDMA_PAGE, event};
+use crate::bytes::Fields;
+use crate::channel::{Effect, Fault, STATUS_FAILED};
+use crate::commands;
+use crate::device::Device;
+use crate::qp::{Qp, Side};
+use crate::report::require;
+use crate::settings::number;
+
+const USAGE: [&str; 18] = [
+    "counters",
+    "objects",
+    "qps | cqs | eqs",
+    "trace",
+    "violations",
+    "tolerate on|off",
+    "settings",
+    "set NAME VALUE",
+    "stall | resume",
+    "qp-error QPN CODE [sq|mmq|rq]",
+    "qp-fatal QPN",
+    "link up|down",
+    "service suspend|resume|reset",
+    "timeout MS",
+    "fault COMMAND|any N refuse [STATUS] | drop | mute | late MS | patch OFFSET HEX",
+    "fault clear",
+    "cqe CQ QUEUE sq|rq HEX",
+    "event EQ TYPE HEX",
+];
+
+pub fn serve(shared: &Shared, mut client: UnixStream) -> io::Result<()> {
+    for line in BufReader::new(client.try_clone()?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        let words: Vec<&str> = line.split_whitespace().collect();
+        let answer = shared.with(|device| device.control(&words));
+        let answer = answer.unwrap_or_else(|error| json!({ "error": error }));
+        client.write_all(format!("{answer}\n").as_bytes())?;
+    }
+    Ok(())
+}
+
+fn usage() -> String {
+    format!("the commands are: {}", USAGE.join("; "))
+}
+
+fn bytes(text: &str, most: usize) -> Result<Vec<u8>, String> {
+    let bytes = hex::decode(text).map_err(|error| format!("'{text}' is not hex: {error}"))?;
+    require!(bytes.len() <= most, "there is room for {most} bytes, not {}", bytes.len());
+    Ok(bytes)
+}
+
+fn below(text: &str, limit: u32) -> Result<u32, String> {
+    let value = number(text)?;
+    require!(value < limit, "{text} is not below {limit}");
+    Ok(value)
+}
+
+fn fault(command: &str, nth: &str, effect: &[&str]) -> Result<Fault, String> {
+    let command = match command {
+        "any" => None,
+        name => Some(commands::by_name(name).ok_or(format!("there is no command '{name}'"))?.code),
+    };
+    let countdown = number(nth)?;
+    require!(countdown > 0, "commands are counted from 1");
+    let effect = match effect {
+        ["refuse"] => Effect::Refuse(STATUS_FAILED),
+        ["refuse", status] => Effect::Refuse(number(status)?),
+        ["drop"] => Effect::Drop,
+        ["mute"] => Effect::Mute,
+        ["late", ms] => Effect::Late(Duration::from_millis(number(ms)?.into())),
+        ["patch", at, data] => Effect::Patch(below(at, 4096)? as usize, bytes(data, 4096)?),
+        _ => return Err(usage()),
+    };
+    Ok(Fault { command, countdown, effect })
+}
+
+impl Device {
+    fn control(&mut self, words: &[&str]) -> Result<Value, String> {
+        Ok(match words {
+            ["counters"] => json!(self.bus.report.counters),
+            ["violations"] => json!(self.bus.report),
+            ["settings"] => json!(self.bus.settings),
+            ["objects"] => self.census(),
+            ["trace"] => json!({ "trace": std::mem::take(&mut self.trace.entries) }),
+            ["qps"] => {
+                json!({ "qps": Value::from_iter(self.objects.qps.values().map(Qp::describe)) })
+            }
+            ["cqs"] => {
+                let cqs = self.bus.cqs.iter().map(|(id, cq)| {
+                    let (entries, armed) = (cq.ring.entries, cq.armed_at.is_some());
+                    json!({ "id": id, "eq": cq.eq, "entries": entries, "armed": armed,
+                            "produced": cq.ring.produced - entries, "rdma": cq.rdma })
+                });
+                json!({ "cqs": Value::from_iter(cqs) })
+            }
+            ["eqs"] => {
+                let eqs = self.bus.eqs.iter();
+                let eqs =
+                    eqs.map(|(id, eq)| json!({"id": id, "vector": eq.vector, "rdma": eq.rdma}));
+                json!({ "eqs": Value::from_iter(eqs) })
+            }
+            ["fault", "clear"] => {
+                if let Some(channel) = &mut self.channel {
+                    channel.confused = false;
+                }
+                json!({ "pending": std::mem::take(&mut self.faults).len() })
+            }
+            _ => {
+                self.act(words)?;
+                json!({ "ok": true })
+            }
+        })
+    }
+
+    fn act(&mut self, words: &[&str]) -> Result<(), String> {
+        match *words {
+            ["set", name, value] => self.bus.settings.set(name, value)?,
+            ["tolerate", state @ ("on" | "off")] => self.bus.report.tolerant = state == "on",
+            ["stall"] => self.stalled = true,
+            ["resume"] => self.resume(),
+            ["fault", command, nth, ref effect @ ..] => {
+                self.faults.push(fault(command, nth, effect)?)
+            }
+            ["qp-error", qpn, code] => self.act(&["qp-error", qpn, code, "sq"])?,
+            ["qp-error", qpn, code, side] => {
+                let side = match side {
+                    "sq" => Side::Send,
+                    "mmq" => Side::Management,
+                    "rq" => Side::Receive,
+                    _ => return Err(usage()),
+                };
+                let qp = self.objects.qp_by_number(number(qpn)?).ok_or("there is no such QP")?;
+                qp.inject_error(&mut self.bus, side, below(code, 1 << 10)?)?;
+            }
+            ["qp-fatal", qpn] => {
+                let qp = self.objects.qp_by_number(number(qpn)?).ok_or("there is no such QP")?;
+                qp.fatal(&mut self.bus);
+            }
+            ["link", state @ ("up" | "down")] => {
+                self.link.down = state == "down";
+                self.channel_event(event::RECONFIGURE, (2 + u32::from(self.link.down)) << 24);
+            }
+            ["timeout", ms] => {
+                self.announce(event::RECONFIGURE, (1 << 24) | below(ms, 1 << 24)?)?
+            }
+            ["service", "suspend"] => self.announce(event::SERVICE, 1 << 28)?,
+            ["service", "resume"] => self.announce(event::SERVICE, 2 << 28)?,
+            ["service", "reset"] => {
+                self.announce(event::RESET_REQUEST, 0)?;
+                self.bus.resetting = true;
+            }
+            ["cqe", cq, queue, side @ ("sq" | "rq"), data] => {
+                let (cq, mut data) = (number(cq)?, bytes(data, 60)?);
+                require!(self.bus.cqs.contains_key(&cq), "there is no such CQ");
+                data.resize(60, 0);
+                let data: Vec<u32> = data.chunks(4).map(|word| word.le32(0)).collect();
+                self.bus.post_cqe(cq, below(queue, 1 << 24)?, side == "sq", &data);
+            }
+            ["event", eq, kind, data] => {
+                let eq = number(eq)?;
+                require!(self.bus.eqs.contains_key(&eq), "there is no such EQ");
+                self.bus.post_event(eq, below(kind, 256)? as u8, &bytes(data, 12)?);
+            }
+            _ => return Err(usage()),
+        }
+        Ok(())
+    }
+
+    fn announce(&mut self, kind: u8, word: u32) -> Result<(), String> {
+        require!(self.channel.is_some(), "mana.ko has not set up the command channel");
+        self.channel_event(kind, word);
+        Ok(())
+    }
+
+    /// Counts the live objects. mana.ko holds a DMA region only while it makes a queue.
+    fn census(&self) -> Value {
+        let objects = &self.objects;
+        let adapter = objects.adapter.as_ref();
+        let eqs = self.bus.eqs.values().filter(|eq| eq.rdma).count();
+        let queues = &objects.ethernet.queues;
+        let wqs = queues.values().filter(|queue| queue.page > RDMA_PAGE).count();
+        let windows = objects.mrs.values().filter(|mr| mr.window).count();
+        let rdma = [
+            ("adapter", adapter.iter().count()),
+            ("gid", adapter.map_or(0, |adapter| adapter.gids.len())),
+            ("mac", adapter.map_or(0, |adapter| adapter.macs.len())),
+            ("eq", eqs),
+            ("wq", wqs),
+            ("cq", objects.cqs.len()),
+            ("qp", objects.qps.len()),
+            ("pd", objects.pds.len()),
+            ("mr", objects.mrs.len() - windows),
+            ("mw", windows),
+            ("dm", self.bus.keys.device_memory.len()),
+            ("region", objects.regions.len()),
+            ("doorbell", objects.pages.len()),
+        ];
+        json!({
+            "rdma": Value::from_iter(rdma),
+            "rdma_total": rdma.iter().map(|(_, count)| count).sum::<usize>(),
+            "ethernet": { "eq": self.bus.eqs.len() - eqs, "wq": queues.len() - wqs },
+        })
+    }
+}

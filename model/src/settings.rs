@@ -1,0 +1,84 @@
+// SPDX-License-Identifier: GPL-2.0
+//! What a test can choose about the device. Every limit here is invented.
+
+use serde::Serialize;
+
+pub mod feature {
+    pub const ERROR_CQE: u32 = 1 << 4;
+    pub const DEVICE_COUNTERS: u32 = 1 << 5;
+    pub const MULTI_PORT: u32 = 1 << 6;
+    pub const MSN_IN_WQE: u32 = 1 << 7;
+    pub const PAGE_LIST_IN_OOB: u32 = 1 << 8;
+    pub const EXTENDED_WQE: u32 = 1 << 9;
+    pub const POWER_OF_TWO_SQ: u32 = 1 << 14;
+    pub const GSI_ON_EVERY_PORT: u32 = 1 << 15;
+}
+
+pub const MAX_PORTS: u32 = 8;
+pub const DOORBELL_PAGES: u32 = 1008;
+pub const CQ_IDS: u32 = 1 << 15;
+
+macro_rules! settings {
+    ($($name:ident = $default:expr, $range:expr;)*) => {
+        #[derive(Serialize)]
+        pub struct Settings {
+            $(pub $name: u32,)*
+        }
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self { $($name: $default,)* }
+            }
+        }
+
+        impl Settings {
+            pub fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
+                let (field, range) = match name {
+                    $(stringify!($name) => (&mut self.$name, $range),)*
+                    _ => return Err(format!("there is no setting '{name}'")),
+                };
+                let value = number(value)?;
+                if !range.contains(&value) {
+                    return Err(format!("{name} takes {} to {}", range.start(), range.end()));
+                }
+                *field = value;
+                Ok(())
+            }
+        }
+    };
+}
+
+settings! {
+    features = 0xc3f0, 0..=u32::MAX;
+    ports = 1, 1..=MAX_PORTS;
+    large_pages = 1, 0..=1;
+    max_qp = 16384, 0..=1 << 20;
+    max_cq = 16384, 0..=CQ_IDS;
+    // Real firmware too reports more than a key's index can name (mana_ib.h).
+    max_mr = 1 << 25, 0..=u32::MAX;
+    max_pd = 16384, 0..=1 << 20;
+    max_qp_wr = 8192, 16..=1 << 20;
+    max_send_sge = 30, 0..=30;
+    max_recv_sge = 15, 0..=15;
+    max_rd_atomic = 16, 0..=255;
+    max_doorbells = 1000, 0..=1000;
+    device_memory = 1 << 20, 0..=1 << 30;
+    min_ack_timeout_ms = 200, 0..=60_000;
+    unsignalled_ud_cqes = 1, 0..=1;
+    unsignalled_mmq_cqes = 0, 0..=1;
+    reuse_ids = 0, 0..=1;
+    event_after_destroy = 0, 0..=1;
+    fatal_with_error_cqe = 0, 0..=1;
+    dma_after_reset_request = 0, 0..=1;
+    lose_percent = 0, 0..=100;
+    reorder_percent = 0, 0..=100;
+    seed = 1, 0..=u32::MAX;
+}
+
+pub fn number(text: &str) -> Result<u32, String> {
+    match text.strip_prefix("0x") {
+        Some(digits) => u32::from_str_radix(digits, 16),
+        None => text.parse(),
+    }
+    .map_err(|_| format!("'{text}' is not a 32-bit number"))
+}
