@@ -33,7 +33,9 @@ def _fetch(directory: Path) -> None:
     backports = Suite(f"{root.SUITE}-backports")
     for version in backports.versions(f"linux-source-{SERIES}"):
         release = f"{version.split('-')[0]}+deb13-{FLAVOUR}"
-        parts = [f"linux-{part}-{release}" for part in ("base", "binary-unsigned", "modules", "headers")]
+        parts = [
+            f"linux-{part}-{release}" for part in ("base", "binary-unsigned", "modules", "headers")
+        ]
         if all(version in backports.versions(part) for part in parts):
             break
     else:
@@ -41,9 +43,14 @@ def _fetch(directory: Path) -> None:
             f"{backports.name} has no complete Linux {SERIES}: "
             "set SERIES in scripts/lab/kernels.py to a series that it has"
         )
-    backports.unpack((f"{name}={version}" for name in [*parts, f"linux-source-{SERIES}"]), directory)
+    backports.unpack(
+        (f"{name}={version}" for name in [*parts, f"linux-source-{SERIES}"]), directory
+    )
     archive = directory / f"usr/src/linux-source-{SERIES}.tar.xz"
-    step("Unpacking the kernel source", root.enter(["tar", "-xf", archive.name, "--no-same-owner"], cwd=root.inner(archive.parent)))
+    step(
+        "Unpacking the kernel source",
+        root.enter(["tar", "-xf", archive.name, "--no-same-owner"], cwd=root.inner(archive.parent)),
+    )
     archive.unlink()
     subprocess.run(root.enter(["depmod", "-b", root.inner(directory / "usr"), release]), check=True)
     (directory / "release").write_text(release)
@@ -73,7 +80,10 @@ def stock() -> Kernel:
 
     def prepare(build: Path) -> None:
         shutil.copy(headers / ".config", build)
-        step("Rebuilding the stock kernel's Rust metadata", _make(build, *flags, "olddefconfig", "modules_prepare"))
+        step(
+            "Rebuilding the stock kernel's Rust metadata",
+            _make(build, *flags, "olddefconfig", "modules_prepare"),
+        )
         shutil.copy(headers / "Module.symvers", build)
 
     build = cached(f"stock-{release}", prepare)
@@ -102,9 +112,15 @@ def debug() -> Kernel:
         dropped |= {line for line in wanted if line.endswith("=n") and f"{line[:-1]}y" in got}
         if dropped:
             raise Failure(f"Kconfig dropped {' '.join(sorted(dropped))}: mend {fragment}")
-        step("Building the debug kernel (about half an hour on two cores)", _make(build, *flags, "bzImage", "modules"))
+        step(
+            "Building the debug kernel (about half an hour on two cores)",
+            _make(build, *flags, "bzImage", "modules"),
+        )
         install = f"INSTALL_MOD_PATH={root.inner(build)}/installed"
-        step("Installing the debug kernel's modules", _make(build, *flags, install, "modules_install"))
+        step(
+            "Installing the debug kernel's modules",
+            _make(build, *flags, install, "modules_install"),
+        )
 
     point_release = (_packages() / "release").read_text().split("+")[0]
     build = cached(f"debug-{point_release}", compile_kernel, update=key(*sorted(wanted)))

@@ -47,6 +47,9 @@ class Link:
         temporary = tempfile.TemporaryDirectory(prefix="mana_rdma-")
         self.directory = Path(self.resources.enter_context(temporary))
         self.capture = self.directory / "link.pcap"
+        self.share = self.directory / "share"
+        """An empty directory, for callers that need one to share."""
+        self.share.mkdir()
         self._descriptor = os.open(self.directory, os.O_PATH)
         self.resources.callback(os.close, self._descriptor)
 
@@ -176,7 +179,9 @@ class Machine:
         command += ["-kernel", str(root.inner(self.kernel.image)), "-append", arguments]
         command += ["-serial", f"file:{RUN}/{self.console.name}", *devices]
         self.console.touch()
-        self._qemu = self._spawn("qemu", command, {KVM: KVM} if "kvm" in accelerator else {}, terminal)
+        self._qemu = self._spawn(
+            "qemu", command, {KVM: KVM} if "kvm" in accelerator else {}, terminal
+        )
         self.link.resources.callback(self.stop)
         self._qemu.wait_until(lambda: "waiting for connection" in self._qemu.log.read_text())
         port = self.link.resources.enter_context(self.link.connect(self._socket("agent").name))

@@ -87,3 +87,16 @@ def latest_rdma_core() -> Path:
         lambda directory: Suite(root.NEXT_SUITE).unpack(packages, directory),
     )
     return root.inner(directory) / "usr"
+
+
+@functools.cache
+def python_tools() -> Path:
+    """The host's directory of the packages in config/python.packages."""
+    requirements = "config/python.packages"
+
+    def install(directory: Path) -> None:
+        pip = ["pip", "install", "--no-deps", "--requirement", requirements]
+        command = root.enter([*pip, "--target", root.inner(directory)], network=True)
+        step("Installing pytest and ruff", command)
+
+    return cached(f"python-{key((PROJECT / requirements).read_text())}", install)

@@ -3,7 +3,6 @@
 
 import functools
 import os
-import shutil
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +26,6 @@ ENVIRONMENT = {
     "CARGO_TARGET_DIR": f"{SRC}/build/cargo",
 }
 
-HOST_TOOLS = {"mmdebstrap": "mmdebstrap", "bwrap": "bubblewrap", "newuidmap": "uidmap"}
 PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 
@@ -36,25 +34,36 @@ def inner(path: Path) -> Path:
     return INNER_CACHE / path.relative_to(CACHE)
 
 
-def mirror() -> str:
-    """The Debian mirror that the host uses, or the one in DEBIAN_MIRROR."""
-    if chosen := os.environ.get("DEBIAN_MIRROR"):
-        return chosen
+def _host_mirror() -> str | None:
     query = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian"]
-    if found := subprocess.run(query, capture_output=True, text=True, check=False).stdout.split():
-        return found[0]
-    raise Failure("apt knows no Debian mirror here: set DEBIAN_MIRROR to the URL of one")
+    return os.environ.get("DEBIAN_MIRROR") or next(
+        iter(subprocess.check_output(query, text=True).split()), None
+    )
+
+
+def mirror() -> str:
+    """DEBIAN_MIRROR, or the host's Debian mirror, or (on Ubuntu) the one that mmdebstrap chose."""
+    sources = (path() / "etc/apt/sources.list").read_text().split()
+    return _host_mirror() or next(word for word in sources if "://" in word)
+
+
+def _check_host() -> None:
+    if subprocess.run([PROJECT / "scripts/prepare-host"], check=False).returncode != 0:
+        raise Failure("the host lacks a tool")
+    probe = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "true"]
+    if refusal := subprocess.run(probe, capture_output=True, text=True, check=False).stderr:
+        raise Failure(
+            f"{refusal}This user may not make the namespaces that the root needs. Run as root, or "
+            "on Ubuntu allow them with 'sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0'"
+        )
 
 
 def _bootstrap(packages: list[str], directory: Path) -> None:
-    missing = [package for tool, package in HOST_TOOLS.items() if not shutil.which(tool)]
-    if not KEYRING.exists():
-        missing.append("debian-archive-keyring")
-    if missing:
-        raise Failure(f"tools are missing: run 'sudo apt-get install {' '.join(missing)}'")
     archive = directory.with_suffix(".tar")
-    sources = [f"deb {mirror()} {suite} main" for suite in (SUITE, f"{SUITE}-backports")]
+    sources = [f"deb {url} {SUITE} main"] if (url := _host_mirror()) else []
+    add_backports = f"sed -i '1{{p; s/ {SUITE} / {SUITE}-backports /}}' \"$1/etc/apt/sources.list\""
     options = ["--variant=apt", f"--keyring={KEYRING}", f"--include={','.join(packages)}"]
+    options.append(f"--setup-hook={add_backports}")
     step("Making the Debian root", ["mmdebstrap", *options, SUITE, archive, *sources])
     unpack = ["tar", "--extract", "--no-same-owner", "--exclude=./dev/*"]
     step("Unpacking the Debian root", [*unpack, "--file", archive, "--directory", directory])
@@ -66,6 +75,7 @@ def _bootstrap(packages: list[str], directory: Path) -> None:
 @functools.cache
 def path() -> Path:
     """The root's directory, made on first use."""
+    _check_host()
     lines = (PROJECT / "config/root.packages").read_text().splitlines()
     packages = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
     return cached(f"root-{key(*packages)}", functools.partial(_bootstrap, packages))

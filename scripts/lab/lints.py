@@ -1,0 +1,66 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The lints. They find their files by name and first line, so a new file needs no entry here."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from . import kernels, products, root
+from .cache import PROJECT, Command
+
+
+def _files() -> Iterator[Path]:
+    for directory, subdirectories, names in os.walk(PROJECT):
+        subdirectories[:] = set(subdirectories) - {".git", "build", "target", "__pycache__"}
+        yield from (Path(directory, name).relative_to(PROJECT) for name in names)
+
+
+def _sources(suffixes: tuple[str, ...], interpreters: tuple[str, ...] = ()) -> list[Path]:
+    def is_script(file: Path) -> bool:
+        first = (PROJECT / file).read_text(errors="replace").partition("\n")[0]
+        return first.startswith("#!") and first.endswith(interpreters)
+
+    return sorted(file for file in _files() if file.suffix in suffixes or is_script(file))
+
+
+def _python() -> list[Path]:
+    return _sources((".py",), ("python3",))
+
+
+def _ruff(*arguments: str) -> Command:
+    return root.enter([root.inner(products.python_tools()) / "bin/ruff", *arguments, *_python()])
+
+
+def _mypy() -> Command:
+    return root.enter(["mypy", *(file for file in _python() if file.parts[0] != "tests")])
+
+
+def _checkpatch() -> Command:
+    script = root.inner(kernels.source()) / "scripts/checkpatch.pl"
+    options = ["--no-tree", "--terse", "--strict", "--ignore", "C99_COMMENT_TOLERANCE", "--file"]
+    return root.enter([script, "--show-types", *options, *_sources((".c", ".h"))])
+
+
+def _kernel_rustfmt() -> Command:
+    files = [file for file in _sources((".rs",)) if file.parts[0] != "model"]
+    return root.enter(["rustfmt", "--check", "--edition", "2021", *files])
+
+
+def _kernel_clippy(kernel: kernels.Kernel, *arguments: str) -> Command:
+    output = products.BUILD / f"clippy-{kernel.name}"
+    flags = ["--silent", "CLIPPY=1", "KRUSTFLAGS=-Dwarnings", *arguments]
+    return products.kbuild(kernel, root.SRC, output, *flags)
+
+
+LINTS: dict[str, Callable[[], Command]] = {
+    "ruff": lambda: _ruff("check", "--quiet"),
+    "ruff-format": lambda: _ruff("format", "--quiet", "--diff"),
+    "mypy": _mypy,
+    "shellcheck": lambda: root.enter(["shellcheck", *_sources((".sh",), ("sh",))]),
+    "checkpatch": _checkpatch,
+    "rustfmt": lambda: products.cargo("fmt", "--all", "--check"),
+    "rustfmt-kernel": _kernel_rustfmt,
+    "clippy": lambda: products.cargo("clippy", "--workspace", "--all-targets", "--", "-Dwarnings"),
+    "clippy-kernel": lambda: _kernel_clippy(kernels.stock()),
+    "clippy-kunit": lambda: _kernel_clippy(kernels.debug(), "MANA_RDMA_KUNIT=1"),
+}

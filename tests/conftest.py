@@ -1,0 +1,114 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The `boot` fixture, which hands a test its VMs. docs/testing.md shows its use."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import pytest
+
+from lab import kernels, products
+from lab.cache import Failure
+from lab.guest import Guest
+from lab.machine import Link, Machine, Options
+
+
+class Rig:
+    """A link and the VMs booted on it so far. They all see `link.share` at /share."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.link = Link()
+        self.guests: list[Guest] = []
+
+    def grow(self, drivers: tuple[str, ...]) -> list[Guest]:
+        machines = [
+            Machine(self.link, number, self.options, driver != "rxe", self.link.share)
+            for number, driver in enumerate(drivers, 1)
+            if number > len(self.guests)
+        ]
+        self.guests += map(Guest, machines)
+        return self.guests[: len(drivers)]
+
+
+@dataclasses.dataclass
+class Boot:
+    """Hands out the VMs of one test."""
+
+    shared: dict[tuple[Options, bool], Rig]
+    used: list[Rig] = dataclasses.field(default_factory=list)
+
+    def __call__(
+        self, *drivers: str, rdma_core: str = "stable", fresh: bool = False, **options
+    ) -> list[Guest]:
+        """One VM for each of one or two `drivers`: rust, c, none, or for the second rxe.
+
+        `options` are those of `Options`. Tests with equal options share their VMs, and must
+        leave them as they found them. `fresh` VMs are the test's own.
+        """
+        fixed = Options(**options)
+        if "rust" in drivers:
+            products.driver(kernels.named(fixed.kernel))
+        kind = (fixed, "rxe" in drivers)
+        rig = (None if fresh else self.shared.get(kind)) or Rig(fixed)
+        if not fresh:
+            self.shared[kind] = rig
+        if rig not in self.used:
+            self.used.append(rig)
+        guests = rig.grow(drivers)
+        for guest, driver in zip(guests, drivers, strict=True):
+            guest.rdma_core = rdma_core
+            guest.use(driver)
+        return guests
+
+    def problems(self) -> list[str]:
+        found = []
+        for guest in (guest for rig in self.used for guest in rig.guests):
+            try:
+                guest.end_jobs()
+                found += guest.problems()
+            except Failure as failure:
+                found.append(str(failure))
+        return found
+
+    def spoil(self) -> None:
+        """Keeps later tests off the VMs of a failed one, whose state is unknown."""
+        for kind, rig in [*self.shared.items()]:
+            if rig in self.used:
+                del self.shared[kind]
+
+
+@pytest.fixture(scope="session")
+def shared_rigs() -> Iterator[dict]:
+    rigs: dict = {}
+    yield rigs
+    for rig in rigs.values():
+        rig.link.close()
+
+
+@pytest.fixture
+def boot(shared_rigs: dict) -> Iterator[Boot]:
+    booter = Boot(shared_rigs)
+    yield booter
+    for rig in booter.used:
+        if rig not in shared_rigs.values():
+            rig.link.close()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Function):
+    """Fails a test on whatever its kernels and models reported, as part of the test itself."""
+    booter = item.funcargs.get("boot")
+    if booter is None:
+        return (yield)
+    try:
+        yield
+    except BaseException:
+        guests = [guest for rig in booter.used for guest in rig.guests]
+        logs = "\n".join(guest.machine.last_words() for guest in guests)
+        item.add_report_section("call", "VM logs", logs)
+        booter.spoil()
+        raise
+    if problems := booter.problems():
+        booter.spoil()
+        pytest.fail("\n".join(problems), pytrace=False)
+    return None

@@ -1,0 +1,34 @@
+# SPDX-License-Identifier: GPL-2.0
+"""What the other tests rely on."""
+
+import pytest
+
+from lab.cache import Failure
+
+
+def test_commands(boot):
+    (vm,) = boot("c")
+    assert vm.run("echo out; echo error >&2") == "out\nerror\n"
+    with pytest.raises(Failure, match="status 3"):
+        vm.run("exit 3")
+    with pytest.raises(Failure, match="still running"):
+        vm.run("sleep 100", timeout=0.1)
+
+    job = vm.start("cat", stdin=True)
+    job.write(b"x" * 100_000 + b"end")
+    job.expect("end")
+    job.kill()
+    assert (len(job.wait(check=False)), job.status) == (100_003, 137)
+
+
+def test_a_daemon_does_not_hold_up_its_command(boot):
+    (vm,) = boot("c")
+    daemon = int(vm.run("sleep 1000 & echo $!"))
+    assert vm.run(f"kill {daemon}") == ""
+
+
+def test_kernel_warning_is_a_problem(boot):
+    (vm,) = boot("c")
+    vm.run("echo '<4>WARNING: a drill' >/dev/kmsg")
+    (problem,) = vm.problems()
+    assert "a drill" in problem
