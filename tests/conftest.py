@@ -34,13 +34,13 @@ class Rig:
 class Boot:
     """Hands out the VMs of one test."""
 
-    shared: dict[tuple[Options, bool], Rig]
+    shared: dict[tuple[Options, bool, bool], Rig]
     used: list[Rig] = dataclasses.field(default_factory=list)
 
     def __call__(
         self, *drivers: str, rdma_core: str = "stable", fresh: bool = False, **options
     ) -> list[Guest]:
-        """One VM for each of one or two `drivers`: rust, c, none, or for the second rxe.
+        """One VM for each of one or two `drivers`: rust, c, rxe or none.
 
         `options` are those of `Options`. Tests with equal options share their VMs, and must
         leave them as they found them. `fresh` VMs are the test's own.
@@ -48,7 +48,7 @@ class Boot:
         fixed = Options(**options)
         if "rust" in drivers:
             products.driver(kernels.named(fixed.kernel))
-        kind = (fixed, "rxe" in drivers)
+        kind = (fixed, drivers[0] == "rxe", "rxe" in drivers[1:])
         rig = (None if fresh else self.shared.get(kind)) or Rig(fixed)
         if not fresh:
             self.shared[kind] = rig

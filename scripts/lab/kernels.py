@@ -66,7 +66,7 @@ def source() -> Path:
 
 
 def _make(build: Path, *arguments: str) -> Command:
-    make = ["make", "-C", root.inner(source()), f"O={root.inner(build)}", JOBS]
+    make: Command = ["make", "-C", root.inner(source()), f"O={root.inner(build)}", JOBS]
     return root.enter([*make, *arguments])
 
 

@@ -35,10 +35,23 @@ def _mypy() -> Command:
     return root.enter(["mypy", *(file for file in _python() if file.parts[0] != "tests")])
 
 
-def _checkpatch() -> Command:
+def _checkpatch(ignored: str, files: list[Path]) -> Command:
     script = root.inner(kernels.source()) / "scripts/checkpatch.pl"
-    options = ["--no-tree", "--terse", "--strict", "--ignore", "C99_COMMENT_TOLERANCE", "--file"]
-    return root.enter([script, "--show-types", *options, *_sources((".c", ".h"))])
+    options = ["--no-tree", "--terse", "--show-types", "--strict", "--ignore", ignored]
+    return root.enter([script, *options, "--file", *files])
+
+
+def _checkpatch_headers() -> Command:
+    files = [file for file in _sources((".h",)) if file.parts[0] != "tests"]
+    return _checkpatch("C99_COMMENT_TOLERANCE", files)
+
+
+def _checkpatch_rest() -> Command:
+    """A .c file's SPDX line must be a // comment, and user space has no u32."""
+    files = [
+        file for file in _sources((".c", ".h")) if file.suffix == ".c" or "tests" in file.parts
+    ]
+    return _checkpatch("PREFER_KERNEL_TYPES", files)
 
 
 def _kernel_rustfmt() -> Command:
@@ -57,7 +70,8 @@ LINTS: dict[str, Callable[[], Command]] = {
     "ruff-format": lambda: _ruff("format", "--quiet", "--diff"),
     "mypy": _mypy,
     "shellcheck": lambda: root.enter(["shellcheck", *_sources((".sh",), ("sh",))]),
-    "checkpatch": _checkpatch,
+    "checkpatch-h": _checkpatch_headers,
+    "checkpatch-c": _checkpatch_rest,
     "rustfmt": lambda: products.cargo("fmt", "--all", "--check"),
     "rustfmt-kernel": _kernel_rustfmt,
     "clippy": lambda: products.cargo("clippy", "--workspace", "--all-targets", "--", "-Dwarnings"),

@@ -3,6 +3,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import signal
 import socket
@@ -159,14 +160,20 @@ class Machine:
             command += ["--pcap", f"{RUN}/{self.link.capture.name}"]
         model = self.model = self._spawn("model", command, {})
         model.wait_until(lambda: "ready" in model.log.read_text().splitlines())
-        address = f'{{"type":"unix","path":"{device}"}}'
-        # A busy host can hold the model up for longer than QEMU's five seconds.
-        pci = f'{{"driver":"vfio-user-pci","socket":{address},"x-msg-timeout":60000}}'
+        pci = {
+            "driver": "vfio-user-pci",
+            "socket": {"type": "unix", "path": str(device)},
+            # A busy host can hold the model up for longer than QEMU's five seconds.
+            "x-msg-timeout": 60000,
+            # Instruction counts repeat only if the guest stands still while the model works.
+            "x-no-posted-writes": self.options.icount,
+        }
         port = ["-device", "virtserialport,chardev=control,nr=2"]
-        return ["-device", pci, "-chardev", f"socket,id=control,path={control}", *port]
+        return ["-device", json.dumps(pci), "-chardev", f"socket,id=control,path={control}", *port]
 
     def _virtio_net(self) -> list[str]:
-        backend = f"stream,id=link,server=off,addr.type=unix,addr.path={RUN}/link"
+        server = "on" if self.number == 1 else "off"
+        backend = f"stream,id=link,server={server},addr.type=unix,addr.path={RUN}/link"
         device = f"virtio-net-pci,netdev=link,mac={self._mac},romfile="
         return ["-netdev", backend, "-device", device]
 
@@ -186,6 +193,7 @@ class Machine:
         self._qemu.wait_until(lambda: "waiting for connection" in self._qemu.log.read_text())
         port = self.link.resources.enter_context(self.link.connect(self._socket("agent").name))
         self.agent = Agent(self.name, port, self.last_words)
+        self._qemu.wait_until((self.link.directory / "link").exists)
 
     def control(self) -> socket.socket:
         """A new connection to the model's control socket."""

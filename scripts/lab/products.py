@@ -20,7 +20,7 @@ def _build(title: str, command: Command) -> None:
 
 def kbuild(kernel: Kernel, source: Path, output: Path, *arguments: str) -> Command:
     """The command that builds the external modules of `source`. Paths are the root's."""
-    make = ["make", "-C", root.inner(kernel.build), JOBS, f"M={source}", f"MO={output}"]
+    make = ["make", "-C", str(root.inner(kernel.build)), JOBS, f"M={source}", f"MO={output}"]
     return root.enter([*make, *kernel.make_flags, *arguments, "modules"])
 
 
@@ -57,10 +57,11 @@ def guest_programs() -> None:
 
 @functools.cache
 def test_modules(kernel: Kernel) -> None:
-    for name in sorted(file.parent.name for file in PROJECT.glob("tests/modules/*/Kbuild")):
-        output = BUILD / f"test-modules-{kernel.name}" / name
-        command = kbuild(kernel, root.SRC / "tests/modules" / name, output)
-        _build(f"Building tests/modules/{name} for the {kernel.name} kernel", command)
+    for file in sorted(PROJECT.glob("tests/**/Kbuild")):
+        source = file.parent.relative_to(PROJECT)
+        output = BUILD / f"test-modules-{kernel.name}" / source.name
+        command = kbuild(kernel, root.SRC / source, output)
+        _build(f"Building {source} for the {kernel.name} kernel", command)
 
 
 @functools.cache
