@@ -10,6 +10,8 @@ pub const UDP_PORT: u16 = 4791;
 const UDP_HEADER: usize = 8;
 const BTH: usize = 12;
 const ICRC: usize = 4;
+/// The opcode of a UC packet is that of RC plus this.
+const UC: u8 = 0x20;
 const DEFAULT_PKEY: u16 = 0xffff;
 
 /// A 24-bit sequence number: a PSN, SSN, FSN or MSN.
@@ -105,6 +107,7 @@ pub struct Path {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Packet {
     pub operation: Operation,
+    pub uc: bool,
     pub first: bool,
     pub last: bool,
     pub extra: Extra,
@@ -164,6 +167,7 @@ impl Packet {
     pub fn new(operation: Operation, qpn: u32, psn: Seq) -> Self {
         Self {
             operation,
+            uc: false,
             first: true,
             last: true,
             extra: Extra::None,
@@ -198,7 +202,8 @@ impl Packet {
         let padding = self.payload.len().wrapping_neg() % 4;
         let flags = (u8::from(self.solicited) << 7) | ((padding as u8) << 4);
         let mut words = vec![
-            u32::from_be_bytes([opcode, flags, 0, 0]) | u32::from(DEFAULT_PKEY),
+            u32::from_be_bytes([opcode + if self.uc { UC } else { 0 }, flags, 0, 0])
+                | u32::from(DEFAULT_PKEY),
             self.qpn,
             (u32::from(self.ack_request) << 31) | self.psn.get(),
         ];
@@ -260,7 +265,9 @@ impl Packet {
         }
         let psn = Seq::new(bth.be32(8));
         let mut packet = Self::new(Operation::Unsupported, bth.be32(4) & 0xff_ffff, psn);
-        if let Some(row) = OPCODES.iter().find(|row| row.0 == bth[0]) {
+        packet.uc = (UC..UC + 12).contains(&bth[0]);
+        let opcode = bth[0] - if packet.uc { UC } else { 0 };
+        if let Some(row) = OPCODES.iter().find(|row| row.0 == opcode) {
             (_, packet.operation, packet.first, packet.last, packet.extra) = *row;
         }
         packet.solicited = bit(bth[1].into(), 7);

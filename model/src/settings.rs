@@ -66,6 +66,7 @@ settings! {
     min_ack_timeout_ms = 200, 0..=60_000;
     unsignalled_ud_cqes = 1, 0..=1;
     unsignalled_mmq_cqes = 0, 0..=1;
+    error_cqe_on_disable = 1, 0..=1;
     reuse_ids = 0, 0..=1;
     event_after_destroy = 0, 0..=1;
     fatal_with_error_cqe = 0, 0..=1;

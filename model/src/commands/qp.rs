@@ -303,7 +303,9 @@ pub fn modify(device: &mut Device, request: &Request) -> Outcome {
     qp.attributes.path = path.or(qp.attributes.path.take());
     let psn = |number, at| given(number).then(|| Seq::new(body.le32(at)));
     qp.enter(state, psn(mask::RQ_PSN, 32), psn(mask::SQ_PSN, 36));
-    if !device.stalled {
+    if state == Error {
+        qp.disable(&mut device.bus);
+    } else if !device.stalled {
         qp.advance(&mut device.bus);
     }
     done()

@@ -6,6 +6,8 @@ mod management;
 mod request;
 mod requester;
 mod responder;
+#[cfg(test)]
+mod tests;
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -44,6 +46,7 @@ mod vendor {
     pub const NAK: u32 = 0x160;
     pub const RNR_RETRIES: u32 = 0x164;
     pub const RETRIES: u32 = 0x1c6;
+    pub const NOT_EMPTY_ON_DISABLE: u32 = 0x1c7;
     pub const MALFORMED_SEND: u32 = 0x211;
     pub const SEND_LENGTH: u32 = 0x216;
     pub const KEY_INDEX: u32 = 0x221;
@@ -195,7 +198,6 @@ impl Qp {
     }
 
     pub fn send_doorbell(&mut self, bus: &mut Bus, id: u32, tail: u32) -> Result<(), String> {
-        require!(self.setup.kind != Kind::Uc, "no public source shows the data path of a UC QP");
         let counters = &mut bus.report.counters;
         if id == self.sq.id {
             counters.doorbells_sq += 1;
@@ -251,9 +253,8 @@ impl Qp {
     pub fn advance(&mut self, bus: &mut Bus) {
         match self.setup.kind {
             _ if self.state != State::Rts => {}
-            Kind::Rc => self.run_requester(bus),
+            Kind::Rc | Kind::Uc => self.run_requester(bus),
             Kind::Ud | Kind::Gsi => self.send_datagrams(bus),
-            Kind::Uc => {}
         }
     }
 
@@ -272,8 +273,9 @@ impl Qp {
             (Kind::Ud | Kind::Gsi, Operation::Datagram) => {
                 return self.receive_datagram(bus, packet, &frame[layout.ip..layout.transport]);
             }
-            (Kind::Ud | Kind::Gsi | Kind::Uc, _) | (_, Operation::Datagram) => return false,
-            _ if !from_peer => return false,
+            (Kind::Ud | Kind::Gsi, _) | (_, Operation::Datagram) => return false,
+            (kind, _) if !from_peer || packet.uc != (kind == Kind::Uc) => return false,
+            (Kind::Uc, _) => return self.receive_unreliable(bus, packet),
             (_, Operation::Acknowledge | Operation::ReadResponse) => {
                 self.receive_response(bus, packet);
                 self.advance(bus);
@@ -309,6 +311,23 @@ impl Qp {
     fn fail(&mut self, bus: &mut Bus, side: Side, code: u32) {
         self.state = State::Error;
         bus.report.counters.qp_errors += 1;
+        self.report_error(bus, side, code);
+        if !self.setup.error_cqes || bus.settings.fatal_with_error_cqe == 1 {
+            self.fatal(bus);
+        }
+    }
+
+    /// After the driver has asked for the error state. rdma-core flushes only after an error CQE,
+    /// and takes this code for a flush.
+    pub fn disable(&mut self, bus: &mut Bus) {
+        let pending = self.rq.head != self.rq.tail || self.responder.holds_receive();
+        if pending && !self.responder.failed && bus.settings.error_cqe_on_disable == 1 {
+            self.report_error(bus, Side::Receive, vendor::NOT_EMPTY_ON_DISABLE);
+        }
+    }
+
+    fn report_error(&mut self, bus: &mut Bus, side: Side, code: u32) {
+        self.responder.failed |= matches!(side, Side::Receive);
         let (send_cq, psn) = (self.setup.send_cq, self.requester.unacknowledged);
         let (cq, queue, is_send, number) = match side {
             Side::Send => (send_cq, self.sq.id, true, psn),
@@ -320,9 +339,6 @@ impl Qp {
             let Responder { msn, expected, .. } = self.responder;
             let words = [cqe::ERROR | (code << 8), 0, number.get(), msn.get(), expected.get()];
             bus.post_cqe(cq, queue, is_send, &words);
-        }
-        if !self.setup.error_cqes || bus.settings.fatal_with_error_cqe == 1 {
-            self.fatal(bus);
         }
     }
 

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
-//! Reading the WQEs of an RC QP's send queue, with every check that their sources allow.
+//! Reading the WQEs of a connected QP's send queue, with every check that their sources allow.
 
-use super::{Qp, vendor};
+use super::{Kind, Qp, vendor};
 use crate::bus::Bus;
 use crate::bytes::{bit, bits};
 use crate::report::require;
@@ -16,6 +16,8 @@ pub struct Request {
     pub extra: Extra,
     pub extra_word: u32,
     pub solicited: bool,
+    /// The position of a UC request that must have a CQE.
+    pub reported_at: Option<u32>,
     pub ssn: Seq,
     pub psn: Seq,
     pub packets: u32,
@@ -101,7 +103,7 @@ impl Qp {
             4 => (Operation::Send, Extra::Invalidate, wqe.oob[2]),
             5 => (Operation::Write, Extra::None, 0),
             6 if wqe.oob_size == 32 => (Operation::Write, Extra::Immediate, wqe.oob[6]),
-            7 => (Operation::Read, Extra::None, 0),
+            7 if self.reads.is_some() => (Operation::Read, Extra::None, 0),
             other => return Err(format!("type {other} with an OOB of {} bytes", wqe.oob_size)),
         };
         require!(wqe.oob_size >= 24 && !wqe.oob_in_list(), "the OOB has the wrong size or place");
@@ -134,6 +136,7 @@ impl Qp {
             extra,
             extra_word,
             solicited: wqe.solicited(),
+            reported_at: (self.setup.kind == Kind::Uc && wqe.signalled()).then_some(wqe.position),
             ssn,
             psn,
             packets,

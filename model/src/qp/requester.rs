@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
-//! The sending half of an RC QP: go-back-N with timeouts and RNR waits.
+//! The sending half of a connected QP. RC is go-back-N, with timeouts and RNR waits.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::request::{Expected, Request};
-use super::{Qp, Side, State, cqe, vendor};
+use super::{Kind, Qp, Side, State, cqe, vendor};
 use crate::bus::Bus;
 use crate::keys::{LOCAL_READ, LOCAL_WRITE};
 use crate::roce::{Extra, Operation, Packet, Seq};
@@ -150,6 +150,14 @@ impl Qp {
             bus.report.counters.retransmits += 1;
         } else {
             requester.unsent = requester.next;
+        }
+        if self.setup.kind == Kind::Uc {
+            (packet.uc, packet.ack_request) = (true, false);
+            // rdma-core after 65 takes a CQE of the UD kind for each signalled UC request.
+            if let Some(position) = request.reported_at.filter(|_| packet.last) {
+                bus.post_cqe(self.setup.send_cq, self.sq.id, true, &[cqe::UD, position]);
+            }
+            self.progress(packet.psn.plus(1));
         }
         self.transmit(bus, &packet);
         Ok(())

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-//! The receiving half of an RC QP.
+//! The receiving half of a connected QP.
 
 use super::{Qp, Side, cqe, management, vendor};
 use crate::bus::Bus;
@@ -32,6 +32,14 @@ pub struct Responder {
     refusing: bool,
     message: Option<Message>,
     received: u32,
+    /// An error has been reported on the RQ.
+    pub failed: bool,
+}
+
+impl Responder {
+    pub fn holds_receive(&self) -> bool {
+        matches!(self.message, Some(Message::Send(_)))
+    }
 }
 
 enum Refusal {
@@ -87,6 +95,31 @@ impl Qp {
                 self.answer(bus, expected, syndrome);
                 self.fail(bus, Side::Receive, code);
             }
+        }
+    }
+
+    /// UC drops a message that has a gap or cannot be carried out, and keeps its receive WQE.
+    pub(super) fn receive_unreliable(&mut self, bus: &mut Bus, packet: &Packet) -> bool {
+        if packet.first || packet.psn != self.responder.expected {
+            self.abandon_message();
+        }
+        match self.accept(bus, &Packet { ack_request: false, ..packet.clone() }) {
+            Ok(()) => return true,
+            Err(
+                Refusal::Fatal(OPERATION_NAK, code)
+                | Refusal::Fatal(_, code @ vendor::MESSAGE_TOO_LONG),
+            ) => {
+                self.fail(bus, Side::Receive, code);
+            }
+            Err(_) => self.abandon_message(),
+        }
+        false
+    }
+
+    fn abandon_message(&mut self) {
+        self.responder.received = 0;
+        if let Some(Message::Send(wqe)) = self.responder.message.take() {
+            (self.rq.head, self.rq.released) = (wqe.position, wqe.position);
         }
     }
 
