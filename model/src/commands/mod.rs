@@ -87,14 +87,14 @@ pub struct Command {
 }
 
 macro_rules! commands {
-    ($($code:literal $name:ident $devices:ident $layout:literal $reply:literal $handler:path;)*) => {
+    ($($code:literal $name:ident $devices:ident $layout:literal $reply:literal $run:path;)*) => {
         [$(Command {
             code: $code,
             name: stringify!($name),
             devices: $devices,
             layout: $layout,
             reply_size: $reply,
-            handler: $handler,
+            handler: $run,
         },)*]
     };
 }

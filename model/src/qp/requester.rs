@@ -163,7 +163,7 @@ impl Qp {
         Ok(())
     }
 
-    /// Takes the oldest unacknowledged PSN up to `end`, which lies within or just after its request.
+    /// Acknowledges all before `end`, which lies within or just after the oldest request.
     fn progress(&mut self, end: Seq) {
         let requester = &mut self.requester;
         requester.unacknowledged = end;
