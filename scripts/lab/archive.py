@@ -10,7 +10,13 @@ from . import root
 from .cache import Command, cached, step
 
 
-def _apt(suite: str, state: Path, program: str) -> list[str]:
+def _host_policy() -> dict[str, str]:
+    """The mirror is the host's, so the host's apt also decides whether its index may be old."""
+    query = ["apt-config", "dump", "--format", "%f=%v%n", "Acquire::Check-Valid-Until"]
+    return dict(line.split("=", 1) for line in subprocess.check_output(query, text=True).split())
+
+
+def _apt(state: Path, program: str) -> list[str]:
     """An apt command line that knows `suite` alone and keeps its lists in `state`."""
     options = {
         "Dir::Etc::SourceList": f"{root.inner(state)}/sources.list",
@@ -21,6 +27,7 @@ def _apt(suite: str, state: Path, program: str) -> list[str]:
         "APT::Sandbox::User": "root",
         "APT::Update::Error-Mode": "any",
         "Acquire::Languages": "none",
+        **_host_policy(),
     }
     return [program, *(f"-o{name}={value}" for name, value in options.items())]
 
@@ -35,7 +42,7 @@ class Suite:
         step(f"Reading the index of {name}", self._run("apt-get", "update"))
 
     def _run(self, program: str, *arguments: str, cwd: Path = Path("/")) -> Command:
-        command = [*_apt(self.name, self.state, program), *arguments]
+        command = [*_apt(self.state, program), *arguments]
         return root.enter(command, cwd=cwd, network=True)
 
     def versions(self, package: str) -> list[str]:
