@@ -1,0 +1,133 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The benchmark's measurements of whichever driver a guest has. docs/performance.md has the method.
+
+Those of doorbells and commands work in any guest. The others need `COUNTING`.
+"""
+
+import json
+import statistics
+
+from . import consumers
+from .cache import Failure
+from .consumers import NVME_DISK, counted, measure
+from .guest import Guest
+from .machine import Options
+
+# Instructions on a second CPU would move the same clock.
+COUNTING = Options(icount=True, cpus=1)
+
+OBJECT_ROUNDS = {
+    "reg_mr_4k": 101,
+    "reg_mr_256m": 3,
+    "reg_mr_huge": 11,
+    "create_cq": 101,
+    "create_qp": 101,
+    "connect_qp": 101,
+}
+CROWD = 1000
+NVME_READS = 4096
+DIM_INTERVAL_NS = 1000
+
+Results = dict[str, float]
+
+
+def lists(guest: Guest, kind: str, length: int) -> Results:
+    total = measure(guest, f"{kind}_bench_lists={length}")
+    requests = total["requests"]
+    return {
+        f"{kind}_post_send_{length}": total["post_send"] / requests,
+        f"{kind}_post_recv_{length}": total["post_recv"] / requests,
+        # Each request completes at both ends.
+        f"{kind}_poll_{length}": total["poll"] / (2 * requests),
+    }
+
+
+def idle_polls(guest: Guest) -> Results:
+    return {
+        f"poll_idle_{qps}": measure(guest, f"ud_bench_idle_poll={qps}")["poll"]
+        for qps in (1, CROWD)
+    }
+
+
+def doorbells(guest: Guest, kind: str, queue: str) -> float:
+    """Those of one more list of 16, on the queue "send" or "receive"."""
+    rung = []
+    guest.model("stall")
+    for count in (1, 5):
+        with counted(guest) as moved:
+            measure(guest, f"{kind}_bench_{queue}_doorbells={count}")
+        rung.append(moved["doorbells"])
+    guest.model("resume")
+    return (rung[1] - rung[0]) / 4
+
+
+def prepare_objects(guest: Guest) -> None:
+    guest.run(
+        "echo 128 >/proc/sys/vm/nr_hugepages && mkdir /dev/hugepages && "
+        "mount -t hugetlbfs hugetlbfs /dev/hugepages && insmod /run/modules/command_timer.ko"
+    )
+
+
+def release_objects(guest: Guest) -> None:
+    guest.run(
+        "rmmod command_timer && umount /dev/hugepages && rmdir /dev/hugepages && "
+        "echo 0 >/proc/sys/vm/nr_hugepages && rm -f /tmp/object-cost.*"
+    )
+
+
+def _object_cost(guest: Guest, gid_index: int, work: str, count: int) -> tuple[list[int], int]:
+    """What the program prints, and the firmware commands of its whole run."""
+    with counted(guest) as moved:
+        output = guest.run(f"object-cost {guest.device} {gid_index} {work} {count}", timeout=300)
+    return [int(word) for word in output.split()], moved["commands"]
+
+
+def objects(guest: Guest, rounds: dict[str, int]) -> Results:
+    """Comes between `prepare_objects` and `release_objects`."""
+    results: Results = {}
+    gid_index = guest.gid_index()
+    _, opening = _object_cost(guest, gid_index, "create_cq", 0)
+    for work, count in rounds.items():
+        samples, commands = _object_cost(guest, gid_index, work, count)
+        results[work] = statistics.median(samples)
+        results[f"{work}_commands"] = (commands - opening) / count
+    return results
+
+
+def crowd(guest: Guest) -> Results:
+    runs = [_object_cost(guest, guest.gid_index(), "crowd", CROWD)[0] for _ in range(3)]
+    memory, nanoseconds = map(statistics.median, zip(*runs, strict=True))
+    return {"qp_memory": round(memory / CROWD), f"teardown_{CROWD}": nanoseconds / 1e6}
+
+
+def nvme(guest: Guest) -> Results:
+    """The guest is both host and target, so the figures are the sums of both ends."""
+    fio = (
+        f"fio --name=read --filename={NVME_DISK} --rw=randread --bs=4k --iodepth=32 --direct=1 "
+        f"--ioengine=libaio --number_ios={NVME_READS} --output-format=json"
+    )
+    with consumers.nvme_disk(guest, guest):
+        measure(guest, "rc_meter_start")
+        with counted(guest) as moved:
+            reads = json.loads(guest.run(fio))["jobs"][0]["read"]["total_ios"]
+        verbs = measure(guest, "rc_meter_stop")
+    return {
+        "nvme_4k_read": sum(verbs.values()) / reads,
+        **{f"nvme_4k_{verb}": cost / reads for verb, cost in verbs.items()},
+        "nvme_4k_doorbells": moved["doorbells"] / reads,
+        "nvme_4k_interrupts": moved["interrupts"] / reads,
+    }
+
+
+def moderation(guest: Guest) -> Results:
+    results: Results = {}
+    for setting in ("off", "on"):
+        if setting == "on":
+            consumers.follow(guest, "Switch moderation on")
+        stream = measure(guest, f"rc_dim_stream={DIM_INTERVAL_NS}")
+        if stream["adaptive"] != (setting == "on"):
+            raise Failure(f"moderation should be {setting}, but is not")
+        results[f"dim_{setting}_interrupts"] = 1000 * stream["interrupts"] / stream["completions"]
+        results[f"dim_{setting}_latency"] = measure(guest, "rc_dim_latency")["latency_ns"]
+    guest.run(f"rdma dev set {guest.device} adaptive-moderation off")
+    return results
