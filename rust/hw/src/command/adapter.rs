@@ -1,0 +1,182 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Commands about the device as a whole: limits, addresses, doorbell pages and counters.
+
+use super::wire;
+use crate::{
+    address::{reversed, IpAddress},
+    id::{AdapterHandle, DoorbellPage, EqId},
+};
+
+commands! {
+    QueryResources => Resources: c"QUERY_MAX_RESOURCES", 2, Function, (1, 1);
+    AllocateDoorbell => DoorbellPage: c"ALLOCATE_RESOURCE_RANGE", 22, Function, (1, 1);
+    FreeDoorbell => (): c"DESTROY_RESOURCE_RANGE", 24, Function, (1, 1);
+    QueryCapabilities => Capabilities: c"GET_ADAPTER_CAP", 0x30001, Rdma, (1, 4);
+    CreateAdapter => AdapterHandle: c"CREATE_ADAPTER", 0x30002, Rdma, (2, 1);
+    DestroyAdapter => (): c"DESTROY_ADAPTER", 0x30003, Rdma, (1, 1);
+    ConfigureIp => (): c"CONFIG_IP_ADDR", 0x30004, Rdma, (1, 1);
+    ConfigureMac => (): c"CONFIG_MAC_ADDR", 0x30005, Rdma, (1, 1);
+    QueryPortCounters => [u64; 34]: c"QUERY_VF_COUNTERS", 0x30022, Rdma, (1, 2);
+    QueryDeviceCounters => [u32; 8]: c"QUERY_DEVICE_COUNTERS", 0x30023, Rdma, (1, 1);
+}
+
+wire! {
+    /// Asks for the limits that bind the Ethernet device.
+    pub struct QueryResources {}
+
+    /// How many of each thing the function may have.
+    #[derive(Default)]
+    pub struct Resources {
+        status: u32,
+        send_queues: u32,
+        receive_queues: u32,
+        completion_queues: u32,
+        event_queues: u32,
+        doorbell_pages: u32,
+        memory_regions: u32,
+        unused: [u32; 3],
+    }
+
+    /// Asks for a doorbell page.
+    pub struct AllocateDoorbell {
+        resource: u32,
+        count: u32,
+        alignment: u32,
+        search_from: u32,
+    }
+
+    /// Gives a doorbell page back.
+    pub struct FreeDoorbell {
+        resource: u32,
+        count: u32,
+        page: DoorbellPage,
+    }
+
+    /// Asks for the limits and features of the RDMA device.
+    pub struct QueryCapabilities {}
+
+    /// The limits and features of the RDMA device.
+    #[derive(Default)]
+    pub struct Capabilities {
+        highest_ids: [u32; 3],
+        queue_pairs: u32,
+        completion_queues: u32,
+        memory_regions: u32,
+        protection_domains: u32,
+        inbound_reads: u32,
+        outbound_reads: u32,
+        memory_windows: u32,
+        shared_receive_queues: u32,
+        requester_sq_bytes: u32,
+        responder_sq_bytes: u32,
+        requester_rq_bytes: u32,
+        responder_rq_bytes: u32,
+        send_sges: u32,
+        receive_sges: u32,
+        inline_bytes: u32,
+        features: u64,
+    }
+
+    /// Starts the RDMA engine.
+    pub struct CreateAdapter {
+        /// Where the fatal errors of QPs are reported.
+        event_queue: EqId,
+        reserved: u32,
+        features: u64,
+    }
+
+    /// Stops the RDMA engine.
+    pub struct DestroyAdapter { adapter: AdapterHandle }
+
+    /// Adds or removes a local IP address.
+    pub struct ConfigureIp {
+        adapter: AdapterHandle,
+        change: u32,
+        family: u32,
+        address: [u8; 16],
+    }
+
+    /// Adds or removes a local MAC address.
+    pub struct ConfigureMac {
+        adapter: AdapterHandle,
+        change: u32,
+        address: [u8; 6],
+        reserved: [u8; 6],
+    }
+
+    /// Reads the transport counters.
+    pub struct QueryPortCounters { adapter: AdapterHandle }
+
+    /// Reads the congestion counters.
+    pub struct QueryDeviceCounters { adapter: AdapterHandle }
+}
+
+const DOORBELL_RESOURCE: u32 = 27;
+
+impl AllocateDoorbell {
+    /// One page whose number is a multiple of `alignment`.
+    pub fn new(alignment: u32) -> Self {
+        Self {
+            resource: DOORBELL_RESOURCE,
+            count: 1,
+            alignment,
+            search_from: 0,
+        }
+    }
+}
+
+impl FreeDoorbell {
+    /// Frees `page`.
+    pub fn new(page: DoorbellPage) -> Self {
+        Self {
+            resource: DOORBELL_RESOURCE,
+            count: 1,
+            page,
+        }
+    }
+}
+
+impl CreateAdapter {
+    /// With `error_completions`, a failing QP gets a CQE that says why.
+    pub fn new(event_queue: EqId, error_completions: bool) -> Self {
+        Self {
+            event_queue,
+            reserved: 0,
+            features: u64::from(error_completions) << 1,
+        }
+    }
+}
+
+/// What to do with an address.
+#[derive(Clone, Copy, Debug)]
+pub enum Change {
+    /// Start answering to it.
+    Add = 1,
+    /// Stop answering to it.
+    Remove = 2,
+}
+
+impl ConfigureIp {
+    /// Applies `change` to `address`.
+    pub fn new(adapter: AdapterHandle, change: Change, address: IpAddress) -> Self {
+        Self {
+            adapter,
+            change: change as u32,
+            family: address.family().into(),
+            address: reversed(address.bytes),
+        }
+    }
+}
+
+impl ConfigureMac {
+    /// Adds `address` for as long as the adapter lasts.
+    pub fn add(adapter: AdapterHandle, address: [u8; 6]) -> Self {
+        Self {
+            adapter,
+            change: Change::Add as u32,
+            address: reversed(address),
+            reserved: [0; 6],
+        }
+    }
+}

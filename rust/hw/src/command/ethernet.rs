@@ -1,0 +1,91 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Commands about the raw Ethernet queues that user space drives.
+
+use super::{wire, RequestHeader};
+use crate::id::{CqId, EqId, QueueId, RegionHandle, VportHandle, WqHandle};
+use core::mem::{offset_of, size_of};
+
+commands! {
+    CreateWq => CreatedWq: c"CREATE_WQ_OBJ", 0x20004, Ethernet, (3, 2);
+    DestroyWq => (): c"DESTROY_WQ_OBJ", 0x20005, Ethernet, (1, 1);
+    Steer => [u32; 2]: c"CONFIG_VPORT_RX", 0x20007, Ethernet, (2, 1);
+}
+
+/// The number of entries in the device's indirection table.
+pub const STEERING_ENTRIES: usize = 64;
+
+/// The length of a Toeplitz key.
+pub const HASH_KEY_SIZE: usize = 40;
+
+/// Which way a work queue carries frames.
+#[derive(Clone, Copy, Debug)]
+pub enum Direction {
+    /// Out.
+    Send = 1,
+    /// In.
+    Receive = 2,
+}
+
+wire! {
+    /// Creates a work queue and its completion queue, and consumes both DMA regions.
+    pub struct CreateWq {
+        vport: VportHandle,
+        direction: u32,
+        reserved: u32,
+        wq_region: RegionHandle,
+        cq_region: RegionHandle,
+        wq_size: u32,
+        cq_size: u32,
+        moderation_context: u32,
+        event_queue: EqId,
+        moderation: u64,
+    }
+
+    /// A new work queue.
+    pub struct CreatedWq { id: QueueId, cq_id: CqId, wq: WqHandle, moderation: u64 }
+
+    /// Destroys a work queue and its completion queue.
+    pub struct DestroyWq { direction: u32, reserved: u32, wq: WqHandle }
+
+    /// Spreads the frames that a port receives over work queues.
+    pub struct Steer {
+        vport: VportHandle,
+        entries: u16,
+        table_offset: u16,
+        receive: u32,
+        hash: u32,
+        /// Whether to take the default queue, the key and the table; the last byte is reserved.
+        update: [u8; 4],
+        default_queue: WqHandle,
+        key: [u8; HASH_KEY_SIZE],
+        coalesce_completions: u8,
+        reserved: [u8; 7],
+        table: [WqHandle; STEERING_ENTRIES],
+    }
+}
+
+impl Steer {
+    /// Starts reception into `queues`, which repeat to fill the table. The last one also gets
+    /// the frames that have no hash.
+    pub fn new(
+        vport: VportHandle,
+        queues: impl ExactSizeIterator<Item = WqHandle> + Clone,
+        key: [u8; HASH_KEY_SIZE],
+    ) -> Self {
+        let mut repeated = queues.clone().cycle();
+        Self {
+            vport,
+            entries: STEERING_ENTRIES as u16,
+            table_offset: (size_of::<RequestHeader>() + offset_of!(Self, table)) as u16,
+            receive: 1,
+            hash: (queues.len() > 1).into(),
+            update: [1, 1, 1, 0],
+            default_queue: queues.last().unwrap_or_default(),
+            key,
+            coalesce_completions: 1,
+            reserved: [0; 7],
+            table: core::array::from_fn(|_| repeated.next().unwrap_or_default()),
+        }
+    }
+}

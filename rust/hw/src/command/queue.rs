@@ -1,0 +1,143 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Commands about RDMA completion queues and queue pairs.
+//!
+//! A create that succeeds consumes its DMA regions.
+
+use super::wire;
+use crate::{
+    address::Path,
+    id::{
+        AdapterHandle, CqHandle, CqId, DoorbellPage, EqId, PdHandle, Psn, QpHandle, QueueId,
+        RegionHandle,
+    },
+};
+use zerocopy_derive::{Immutable, IntoBytes};
+
+commands! {
+    CreateUdQp => CreatedQp<2>: c"CREATE_UD_QP", 0x30006, Rdma, (1, 1);
+    DestroyUdQp => (): c"DESTROY_UD_QP", 0x30007, Rdma, (1, 1);
+    CreateCq => CreatedCq: c"CREATE_CQ", 0x30008, Rdma, (1, 1);
+    DestroyCq => (): c"DESTROY_CQ", 0x30009, Rdma, (1, 1);
+    CreateRcQp => CreatedQp<6>: c"CREATE_RC_QP", 0x3000a, Rdma, (1, 1);
+    DestroyQp => (): c"DESTROY_RNIC_QP", 0x3000b, Rdma, (1, 1);
+    ModifyQp => (): c"SET_QP_STATE", 0x3000d, Rdma, (3, 1);
+    CreateUcQp => CreatedQp<4>: c"CREATE_UC_QP", 0x30020, Rdma, (1, 1);
+}
+
+wire! {
+    /// Creates a completion queue.
+    pub struct CreateCq {
+        adapter: AdapterHandle,
+        region: RegionHandle,
+        event_queue: EqId,
+        doorbell: DoorbellPage,
+    }
+
+    /// A new completion queue.
+    pub struct CreatedCq { cq: CqHandle, id: CqId, reserved: u32 }
+
+    /// Destroys a completion queue.
+    pub struct DestroyCq { adapter: AdapterHandle, cq: CqHandle }
+
+    /// What a queue pair belongs to.
+    pub struct Parents {
+        adapter: AdapterHandle,
+        pd: PdHandle,
+        send_cq: CqHandle,
+        receive_cq: CqHandle,
+    }
+
+    /// How much work a queue pair holds.
+    #[derive(Debug, Default)]
+    pub struct Depths { sends: u32, receives: u32, send_sges: u32, receive_sges: u32 }
+
+    /// Creates a reliable connected queue pair.
+    pub struct CreateRcQp {
+        parents: Parents,
+        /// Requester SQ, responder SQ, MMQ, requester RQ and responder RQ.
+        regions: [RegionHandle; 5],
+        reserved: [u64; 2],
+        flags: u64,
+        doorbell: DoorbellPage,
+        depths: Depths,
+        /// With [`Self::FIXED_WQES`], their size in units of 32 bytes.
+        wqe_units: u32,
+    }
+
+    /// Creates an unreliable connected queue pair.
+    pub struct CreateUcQp {
+        parents: Parents,
+        /// SQ, RQ and MMQ.
+        regions: [RegionHandle; 3],
+        flags: u64,
+        doorbell: DoorbellPage,
+        depths: Depths,
+        reserved: u32,
+    }
+
+    /// Creates a datagram queue pair.
+    pub struct CreateUdQp {
+        parents: Parents,
+        /// SQ and RQ.
+        regions: [RegionHandle; 2],
+        /// GSI or UD, numbered as in the verbs.
+        qp_type: u32,
+        doorbell: DoorbellPage,
+        depths: Depths,
+    }
+
+    /// Destroys a connected queue pair.
+    pub struct DestroyQp { adapter: AdapterHandle, qp: QpHandle }
+
+    /// Destroys a datagram queue pair.
+    pub struct DestroyUdQp { adapter: AdapterHandle, qp: QpHandle }
+}
+
+impl CreateRcQp {
+    /// The queue pair has no memory-management queue.
+    pub const NO_MMQ: u64 = 1 << 1;
+    /// Its send WQEs are extended, and all of one size.
+    pub const FIXED_WQES: u64 = 1 << 3;
+    /// They carry the message sequence number.
+    pub const MSN_IN_WQE: u64 = 1 << 4;
+}
+
+/// A new queue pair.
+#[derive(Clone, Copy, zerocopy_derive::FromBytes, IntoBytes)]
+#[repr(C, packed)]
+pub struct CreatedQp<const N: usize> {
+    /// Its handle.
+    pub qp: QpHandle,
+    /// The ids of its queues in the order of the request's regions, padded to an even number.
+    pub ids: [QueueId; N],
+}
+
+/// Changes the attributes of a queue pair that `mask` selects.
+///
+/// The mask, the state, the MTU and the access flags are numbered as in the verbs.
+#[derive(Clone, Copy, Default, IntoBytes, Immutable)]
+#[repr(C)]
+#[allow(missing_docs, reason = "the fields are those of the verbs")]
+pub struct ModifyQp {
+    pub adapter: AdapterHandle,
+    pub qp: QpHandle,
+    pub mask: u64,
+    pub state: u32,
+    pub path_mtu: u32,
+    pub rq_psn: Psn,
+    pub sq_psn: Psn,
+    pub dest_qp_num: u32,
+    pub max_dest_rd_atomic: u32,
+    pub retry_cnt: u32,
+    pub rnr_retry: u32,
+    pub min_rnr_timer: u32,
+    pub rate_limit: u32,
+    pub path: Path,
+    pub reserved: u64,
+    pub qkey: u32,
+    pub access: u32,
+    pub timeout: u8,
+    pub max_rd_atomic: u8,
+    pub reserved_tail: [u8; 6],
+}

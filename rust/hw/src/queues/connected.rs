@@ -1,0 +1,387 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The send side of an RC QP.
+//!
+//! The device spreads it over three rings: the SQ for what goes on the wire, the
+//! memory-management queue (MMQ) for changes to keys, and an RQ for the buffers of READs. It
+//! reports progress as an acknowledged PSN for the first and a finished FSN for the second. One
+//! log holds the requests of both, so they complete in the order of posting.
+
+use super::{Host, Log, Opcode, Pending, PostError, SendFlags, Sink};
+use crate::{
+    id::{Psn, MASK_24},
+    key::MemoryKey,
+    limits::{Feature, Limits, MAX_MESSAGE},
+    ring::{Doorbells, Register, WorkRing},
+    status::VendorError,
+    wqe::{self, header, oob, Sge, Sges},
+};
+
+/// Half of the 24-bit sequence space: a number this far ahead cannot be told from an old one.
+const WINDOW: u32 = 1 << 23;
+
+/// Memory of the peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Remote {
+    /// Where it starts.
+    pub address: u64,
+    /// The peer's key for it.
+    pub key: MemoryKey,
+}
+
+/// A request that goes on the wire. Immediate data is in host order.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the variants are those of the verbs")]
+pub enum Transfer {
+    Send,
+    SendWithImmediate(u32),
+    SendWithInvalidate(MemoryKey),
+    Write(Remote),
+    WriteWithImmediate(Remote, u32),
+    Read(Remote),
+}
+
+/// A request that changes a local key.
+#[derive(Clone, Copy, Debug)]
+pub enum Management {
+    /// Makes the key valid for the mapping in the buffer; see [`crate::fast_mr`].
+    Register(MemoryKey, Sge),
+    /// Makes the key invalid.
+    Invalidate(MemoryKey),
+}
+
+/// The rings of a [`ConnectedQueue`].
+pub struct Rings<M> {
+    /// The requester SQ.
+    pub send: WorkRing<M>,
+    /// The MMQ.
+    pub management: WorkRing<M>,
+    /// The requester RQ.
+    pub read: WorkRing<M>,
+}
+
+/// The sequence numbers, which all start anew with the send PSN.
+#[derive(Default)]
+struct Sequence {
+    /// The PSN of the next packet. It does not wrap, so that any two compare.
+    psn: u64,
+    /// All PSNs up to this one are acknowledged.
+    acknowledged: u64,
+    /// The SQ entries so far.
+    messages: u32,
+    /// The READs so far.
+    reads: u16,
+    /// The MMQ entries that were posted, that are known to be done, and that were retired.
+    managed: u32,
+    managed_done: u32,
+    managed_retired: u32,
+    /// Whether the latest request went to the MMQ.
+    after_management: bool,
+    /// No request before this index of the log needs an acknowledgement of its own.
+    watched: u32,
+}
+
+/// Requests of an RC QP on their way out.
+pub struct ConnectedQueue<H: Host> {
+    pub(super) ring: WorkRing<H::Memory>,
+    pub(super) log: Log<H::Storage>,
+    management: WorkRing<H::Memory>,
+    read: WorkRing<H::Memory>,
+    sequence: Sequence,
+    wqe_size: u32,
+    max_sges: u32,
+    max_read_sges: u32,
+    /// The header flags of a registration.
+    register_flags: u32,
+    /// The MTU as the header holds it, and its log2.
+    mtu_bits: u32,
+    mtu_order: u32,
+}
+
+impl<H: Host> ConnectedQueue<H> {
+    /// A queue with rings of the sizes that [`Limits::connected_rings`] gives.
+    pub fn new(
+        rings: Rings<H::Memory>,
+        log: Log<H::Storage>,
+        max_sges: u32,
+        limits: &Limits,
+    ) -> Self {
+        Self {
+            ring: rings.send,
+            log,
+            management: rings.management,
+            read: rings.read,
+            sequence: Sequence::default(),
+            wqe_size: wqe::extended_size(max_sges),
+            max_sges,
+            max_read_sges: max_sges.min(limits.max_recv_sge),
+            register_flags: u32::from(limits.has(Feature::PageListAsOob)) * header::OOB_IN_SGL,
+            mtu_bits: 0,
+            mtu_order: 0,
+        }
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.ring.reset();
+        self.management.reset();
+        self.read.reset();
+        self.log.reset();
+        self.sequence = Sequence::default();
+    }
+
+    pub(super) fn start(&mut self, doorbells: &H::Doorbells, psn: Psn, mtu: u32) {
+        // One lap in, so that there is a PSN before the first.
+        let psn = u64::from(psn.0) + (1 << 24);
+        self.sequence = Sequence {
+            psn,
+            acknowledged: psn - 1,
+            ..Sequence::default()
+        };
+        self.mtu_bits = mtu << header::MTU_SHIFT;
+        self.mtu_order = mtu.trailing_zeros();
+        self.arm(doorbells);
+    }
+
+    /// Posts a request that goes on the wire.
+    #[inline(always)]
+    pub fn post(
+        &mut self,
+        wr_id: u64,
+        flags: SendFlags,
+        transfer: Transfer,
+        sges: impl Sges,
+    ) -> Result<(), PostError> {
+        let is_read = matches!(transfer, Transfer::Read(_));
+        let max_sges = if is_read {
+            self.max_read_sges
+        } else {
+            self.max_sges
+        };
+        if sges.len() > max_sges as usize {
+            return Err(PostError::Invalid);
+        }
+        let length = sges
+            .clone()
+            .fold(0u64, |sum, sge| sum.wrapping_add(sge.length.into()));
+        if length > MAX_MESSAGE.into() {
+            return Err(PostError::Invalid);
+        }
+        let length = length as u32;
+
+        let sequence = &mut self.sequence;
+        let rsn = sequence.reads.wrapping_add(1);
+        let remote = |at: Remote| {
+            [
+                (at.address >> 32) as u32,
+                at.address as u32,
+                at.key.0,
+                length,
+            ]
+        };
+        let (kind, opcode, [a, b, c, d], extra) = match transfer {
+            Transfer::Send => (2, Opcode::Send, [0; 4], 0),
+            Transfer::SendWithImmediate(data) => (3, Opcode::Send, [data, 0, 0, 0], 0),
+            Transfer::SendWithInvalidate(key) => (4, Opcode::Send, [key.0, 0, 0, 0], 0),
+            Transfer::Write(at) => (5, Opcode::Write, remote(at), 0),
+            Transfer::WriteWithImmediate(at, data) => (6, Opcode::Write, remote(at), data),
+            Transfer::Read(at) => (7, Opcode::Read, remote(at), rsn.into()),
+        };
+        let further_packets = length.saturating_sub(1).wrapping_shr(self.mtu_order);
+        let last_psn = sequence.psn.wrapping_add(further_packets.into());
+        self.log.push(Pending {
+            wr_id,
+            mark: last_psn,
+            length,
+            opcode,
+            signalled: flags.signalled,
+            ..Pending::default()
+        })?;
+
+        let psn = sequence.psn as u32 & MASK_24;
+        sequence.psn = last_psn.wrapping_add(1);
+        sequence.messages = sequence.messages.wrapping_add(1);
+        let ssn = sequence.messages & MASK_24;
+        let mut control = kind | flags.oob() | psn << oob::SEQUENCE_SHIFT;
+        let mut bits = self.mtu_bits;
+        let mut fsn = 0;
+        if sequence.after_management {
+            // The request may use a key that the MMQ is still changing. That takes the plain
+            // fence, and leaves the extended one for the consumer's.
+            sequence.after_management = false;
+            control |= oob::FENCE;
+            bits |= header::FENCE | (u32::from(flags.fence) * header::EXTENDED_FENCE);
+            fsn = sequence.managed.wrapping_add(1) & MASK_24;
+        } else {
+            bits |= u32::from(flags.fence) * header::FENCE;
+        }
+
+        let words = [control, ssn, a, b, c, d, extra, fsn];
+        if is_read {
+            sequence.reads = rsn;
+            self.read.put_receive(header::CHECK_SN, [psn, ssn], sges);
+            let bits = bits | header::CHECK_RSN;
+            self.ring
+                .put_extended(self.wqe_size, bits, words, core::iter::empty());
+        } else {
+            self.ring
+                .put_extended(self.wqe_size, bits | header::CHECK_SN, words, sges);
+        }
+        Ok(())
+    }
+
+    /// Posts a request that changes a local key.
+    #[inline(always)]
+    pub fn manage(
+        &mut self,
+        wr_id: u64,
+        flags: SendFlags,
+        request: Management,
+    ) -> Result<(), PostError> {
+        let (kind, opcode, key, buffer, mut bits) = match request {
+            Management::Register(key, buffer) => {
+                (10, Opcode::Register, key, Some(buffer), self.register_flags)
+            }
+            Management::Invalidate(key) => (12, Opcode::LocalInvalidate, key, None, 0),
+        };
+        let sequence = &mut self.sequence;
+        self.log.push(Pending {
+            wr_id,
+            mark: sequence.psn.wrapping_sub(1),
+            length: 0,
+            opcode,
+            signalled: flags.signalled,
+            managed: true,
+            fenced: flags.fence,
+        })?;
+        sequence.managed = sequence.managed.wrapping_add(1);
+        sequence.after_management = true;
+
+        bits |= u32::from(flags.fence) * (header::FENCE | header::EXTENDED_FENCE);
+        let signalled = u32::from(flags.signalled) * oob::SIGNALLED;
+        let control = kind | signalled | sequence.managed << oob::SEQUENCE_SHIFT;
+        let next_ssn = sequence.messages.wrapping_add(1) & MASK_24;
+        let next_psn = sequence.psn as u32 & MASK_24;
+        let words = [control, next_ssn, key.0, 0, 0, 0, 0, next_psn];
+        self.management
+            .put_extended(2 * wqe::UNIT, bits, words, buffer.into_iter());
+        Ok(())
+    }
+
+    /// An SQ entry may depend on either of the other rings, so its doorbell is last.
+    #[inline(always)]
+    pub(super) fn announce(&mut self, doorbells: &H::Doorbells) {
+        self.read.announce(doorbells, Register::Receive, 0);
+        self.management.announce(doorbells, Register::Send, 0);
+        self.ring.announce(doorbells, Register::Send, 0);
+    }
+
+    /// Notes that all up to `psn` has arrived, if that much was sent.
+    #[inline]
+    pub(super) fn acknowledge(&mut self, psn: Psn) {
+        let sequence = &mut self.sequence;
+        let step = psn.0.wrapping_sub(sequence.acknowledged as u32) & MASK_24;
+        let acknowledged = sequence.acknowledged.wrapping_add(step.into());
+        if step < WINDOW && acknowledged < sequence.psn {
+            sequence.acknowledged = acknowledged;
+        }
+    }
+
+    /// Notes that the MMQ is done up to `fsn`, if that much was posted.
+    #[inline]
+    pub(super) fn confirm_managed(&mut self, fsn: u32) {
+        let sequence = &mut self.sequence;
+        let step = fsn.wrapping_sub(sequence.managed_done) & MASK_24;
+        if step <= sequence.managed.wrapping_sub(sequence.managed_done) {
+            sequence.managed_done = sequence.managed_done.wrapping_add(step);
+        }
+    }
+
+    /// Ends the requests that are known to have succeeded. Returns whether there was room.
+    #[inline(always)]
+    pub(super) fn retire(&mut self, sink: &mut impl Sink) -> bool {
+        let sequence = &mut self.sequence;
+        while let Some(oldest) = self.log.oldest() {
+            if oldest.managed && sequence.managed_done == sequence.managed_retired {
+                // It is done all the same if the SQ entry after it, which is fenced, has begun.
+                if sequence.acknowledged <= oldest.mark {
+                    break;
+                }
+                sequence.managed_done = sequence.managed_done.wrapping_add(1);
+            } else if sequence.acknowledged < oldest.mark {
+                break;
+            }
+            if !self.log.retire(&oldest, None, sink) {
+                return false;
+            }
+            sequence.managed_retired = sequence.managed_retired.wrapping_add(oldest.managed.into());
+        }
+        true
+    }
+
+    /// Asks for a CQE when the next signalled request can complete, or else at the next packet.
+    #[inline]
+    pub(super) fn arm(&mut self, doorbells: &H::Doorbells) {
+        let (log, sequence) = (&self.log, &mut self.sequence);
+        if sequence.watched.wrapping_sub(log.tail) > log.head.wrapping_sub(log.tail) {
+            sequence.watched = log.tail;
+        }
+        let mut psn = sequence.acknowledged.wrapping_add(1);
+        while let Some(request) = log.get(sequence.watched) {
+            if request.signalled && request.mark >= psn {
+                psn = request.mark.min(psn.wrapping_add((WINDOW / 2).into()));
+                break;
+            }
+            sequence.watched = sequence.watched.wrapping_add(1);
+        }
+        doorbells.ring(
+            Register::Acknowledge,
+            self.read.id.0,
+            1,
+            psn as u32 & MASK_24,
+        );
+    }
+
+    /// Blames the request that `psn` belongs to. All before it succeeded.
+    pub(super) fn blame_packet(&mut self, psn: Psn, error: VendorError) {
+        self.acknowledge(Psn(psn.0.wrapping_sub(1)));
+        let mut fsn = self.sequence.managed_retired;
+        let culprit = self.log.iter().find(|(_, request)| {
+            fsn = fsn.wrapping_add(request.managed.into());
+            !request.managed && request.mark > self.sequence.acknowledged
+        });
+        if let Some((index, _)) = culprit {
+            self.confirm_managed(fsn);
+            self.log.blame(index, error);
+        }
+    }
+
+    /// Blames the MMQ entry `fsn`. Those before it succeeded, and so did all that it waited for.
+    pub(super) fn blame_managed(&mut self, fsn: u32, error: VendorError) {
+        self.confirm_managed(fsn.wrapping_sub(1));
+        let sequence = &mut self.sequence;
+        let done = sequence.managed_done.wrapping_sub(sequence.managed_retired);
+        let managed = self.log.iter().filter(|(_, request)| request.managed);
+        let mut culprit = None;
+        for (position, (index, request)) in (0..=done).zip(managed) {
+            if request.fenced {
+                sequence.acknowledged = sequence.acknowledged.max(request.mark);
+            }
+            culprit = (position == done).then_some(index);
+        }
+        if let Some(index) = culprit {
+            self.log.blame(index, error);
+        }
+    }
+
+    /// Ends all requests, and returns whether there was room for that.
+    pub(super) fn flush(&mut self, sink: &mut impl Sink) -> bool {
+        if !self.retire(sink) {
+            return false;
+        }
+        // Nothing succeeds after a failure, even if the MMQ had run ahead.
+        let sequence = &mut self.sequence;
+        sequence.managed = sequence.managed_retired;
+        sequence.managed_done = sequence.managed_retired;
+        self.log.flush(sink)
+    }
+}

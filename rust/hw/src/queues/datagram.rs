@@ -1,0 +1,133 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The send queue of a UD or GSI QP.
+
+use super::{receive::POSITION_MASK, Host, Log, Pending, PostError, SendFlags, Sink};
+use crate::{
+    address::AddressVector,
+    completion::Cqe,
+    id::{Psn, MASK_24},
+    key::MemoryKey,
+    ring::{Register, WorkRing},
+    wqe::{header, oob, Sge, Sges},
+};
+use core::mem::size_of;
+
+/// The Q_Key of every GSI QP.
+const GSI_QKEY: u32 = 0x8001_0000;
+
+/// Where a datagram goes.
+#[derive(Clone, Copy, Debug)]
+pub struct Destination {
+    /// The bus address of an [`AddressVector`].
+    pub route: u64,
+    /// The QP number there.
+    pub qp: u32,
+    /// Its Q_Key. With the top bit set, the sender's own is used.
+    pub qkey: u32,
+}
+
+/// Datagrams on their way out.
+pub struct DatagramQueue<H: Host> {
+    pub(super) ring: WorkRing<H::Memory>,
+    pub(super) log: Log<H::Storage>,
+    pub(super) qkey: u32,
+    max_sges: u32,
+    dma_key: MemoryKey,
+    is_gsi: bool,
+    /// The MTU, as the header holds it.
+    mtu_bits: u32,
+    psn: u32,
+}
+
+impl<H: Host> DatagramQueue<H> {
+    /// A queue whose ring holds as many entries of `max_sges` as its log. The device reads routes
+    /// under `dma_key`.
+    pub fn new(
+        ring: WorkRing<H::Memory>,
+        log: Log<H::Storage>,
+        max_sges: u32,
+        dma_key: MemoryKey,
+        is_gsi: bool,
+    ) -> Self {
+        Self {
+            ring,
+            log,
+            qkey: 0,
+            max_sges,
+            dma_key,
+            is_gsi,
+            mtu_bits: 0,
+            psn: 0,
+        }
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.ring.reset();
+        self.log.reset();
+    }
+
+    pub(super) fn start(&mut self, psn: Psn, mtu: u32) {
+        self.psn = psn.0;
+        self.mtu_bits = mtu << header::MTU_SHIFT;
+    }
+
+    /// Posts one datagram.
+    #[inline(always)]
+    pub fn post(
+        &mut self,
+        wr_id: u64,
+        flags: SendFlags,
+        to: Destination,
+        sges: impl Sges,
+    ) -> Result<(), PostError> {
+        if sges.len() > self.max_sges as usize {
+            return Err(PostError::Invalid);
+        }
+        self.log.push(Pending {
+            wr_id,
+            mark: self.ring.head.into(),
+            signalled: flags.signalled,
+            ..Pending::default()
+        })?;
+        let qkey = match to.qkey >> 31 {
+            _ if self.is_gsi => GSI_QKEY,
+            0 => to.qkey,
+            _ => self.qkey,
+        };
+        let control = flags.oob() | (u32::from(flags.fence) * oob::FENCE);
+        let words = [
+            control | self.psn << oob::SEQUENCE_SHIFT,
+            to.qp & MASK_24,
+            qkey,
+        ];
+        let route = Sge {
+            address: to.route,
+            key: self.dma_key,
+            length: size_of::<AddressVector>() as u32,
+        };
+        self.ring.put_datagram(self.mtu_bits, words, route, sges);
+        self.psn = self.psn.wrapping_add(1);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn announce(&mut self, doorbells: &H::Doorbells) {
+        self.ring.announce(doorbells, Register::Send, 0);
+    }
+
+    /// Ends the send that `cqe` names and all before it. Returns whether there was room.
+    #[inline(always)]
+    pub(super) fn complete(&mut self, cqe: &Cqe, sink: &mut impl Sink) -> bool {
+        while let Some(oldest) = self.log.oldest() {
+            let distance = |to: u32| to.wrapping_sub(oldest.mark as u32) & POSITION_MASK;
+            match distance(cqe.datagram_position()) {
+                0 => return self.log.retire(&oldest, cqe.datagram_error(), sink),
+                ahead if ahead >= distance(self.ring.head) => break,
+                _ if !self.log.retire(&oldest, None, sink) => return false,
+                _ => {}
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,125 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The receive queue of a QP.
+
+use super::{Completion, Extra, Host, Log, Opcode, Pending, PostError, Sink};
+use crate::{
+    completion::{kind, Cqe},
+    id::MASK_24,
+    ring::{Register, WorkRing},
+    wqe::{Sges, UNIT},
+};
+
+/// The bits of a byte position that CQEs are known to carry.
+pub(super) const POSITION_MASK: u32 = MASK_24 * UNIT;
+
+/// Buffers that wait for messages.
+pub struct ReceiveQueue<H: Host> {
+    pub(super) ring: WorkRing<H::Memory>,
+    pub(super) log: Log<H::Storage>,
+    max_sges: u32,
+    /// What an entry adds to the count in the doorbell: one on an RC QP, else nothing.
+    credit: u8,
+    unannounced: u8,
+}
+
+impl<H: Host> ReceiveQueue<H> {
+    /// A queue whose ring holds as many entries of `max_sges` as its log.
+    pub fn new(
+        ring: WorkRing<H::Memory>,
+        log: Log<H::Storage>,
+        max_sges: u32,
+        connected: bool,
+    ) -> Self {
+        Self {
+            ring,
+            log,
+            max_sges,
+            credit: connected.into(),
+            unannounced: 0,
+        }
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.ring.reset();
+        self.log.reset();
+    }
+
+    #[inline(always)]
+    pub(super) fn post(
+        &mut self,
+        doorbells: &H::Doorbells,
+        wr_id: u64,
+        sges: impl Sges,
+    ) -> Result<(), PostError> {
+        if sges.len() > self.max_sges as usize {
+            return Err(PostError::Invalid);
+        }
+        self.log.push(Pending {
+            wr_id,
+            mark: (self.ring.head & POSITION_MASK).into(),
+            opcode: Opcode::Receive,
+            ..Pending::default()
+        })?;
+        self.ring.put_receive(0, [0; 2], sges);
+        self.unannounced = self.unannounced.wrapping_add(self.credit);
+        if self.unannounced == u8::MAX {
+            self.announce(doorbells);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn announce(&mut self, doorbells: &H::Doorbells) {
+        let count = core::mem::take(&mut self.unannounced);
+        self.ring.announce(doorbells, Register::Receive, count);
+    }
+
+    /// Ends the oldest receive if `cqe` is about it.
+    #[inline(always)]
+    fn take(&mut self, cqe: &Cqe) -> Option<Completion> {
+        let position = u64::from(cqe.receive_position() & POSITION_MASK);
+        let oldest = self.log.oldest().filter(|oldest| oldest.mark == position)?;
+        self.log.pop();
+        Some(Completion {
+            opcode: Opcode::Receive,
+            length: cqe.length(),
+            ..oldest.completion(None)
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn complete_datagram(&mut self, cqe: &Cqe, sink: &mut impl Sink) {
+        let extra = match cqe.kind() {
+            kind::DATAGRAM => Extra::None,
+            kind::DATAGRAM_WITH_IMMEDIATE => Extra::Immediate(cqe.immediate()),
+            _ => return,
+        };
+        if let Some(completion) = self.take(cqe) {
+            sink.push(Completion {
+                extra,
+                source: Some(cqe.number()),
+                ..completion
+            });
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn complete_message(&mut self, cqe: &Cqe, sink: &mut impl Sink) {
+        let word = cqe.immediate();
+        let (opcode, extra) = match cqe.kind() {
+            kind::SEND => (Opcode::Receive, Extra::None),
+            kind::SEND_WITH_IMMEDIATE => (Opcode::Receive, Extra::Immediate(word)),
+            kind::SEND_WITH_INVALIDATE => (Opcode::Receive, Extra::Invalidated(word)),
+            kind::WRITE_WITH_IMMEDIATE => (Opcode::ReceiveWrite, Extra::Immediate(word)),
+            _ => return,
+        };
+        if let Some(completion) = self.take(cqe) {
+            sink.push(Completion {
+                opcode,
+                extra,
+                ..completion
+            });
+        }
+    }
+}
