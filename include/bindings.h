@@ -1,0 +1,70 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * What Rust sees of C: the headers, and functions that stand in for their inline functions and
+ * macros.
+ */
+
+#ifndef MANA_RDMA_BINDINGS_H
+#define MANA_RDMA_BINDINGS_H
+
+#include <linux/dmapool.h>
+#include <net/mana/gdma.h>
+#include <net/mana/hw_channel.h>
+#include <net/mana/mana_auxiliary.h>
+#include <rdma/ib_addr.h>
+#include <rdma/ib_cache.h>
+#include <rdma/ib_mad.h>
+#include <rdma/ib_umem.h>
+#include <rdma/ib_verbs.h>
+#include <rdma/iter.h>
+#include <rdma/mana-abi.h>
+#include <rdma/uverbs_ioctl.h>
+
+/* bindgen evaluates neither casts nor macros that take arguments. */
+enum rdma_helper_constants {
+	RDMA_HELPER_ROCE_V2_PORT = RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP,
+	RDMA_HELPER_ROCE_V2_PORT_WITHOUT_MADS = RDMA_CORE_CAP_PROT_ROCE_UDP_ENCAP |
+						RDMA_CORE_CAP_ETH_AH,
+};
+
+enum mana_helper_constants {
+	MANA_HELPER_EQ_SIZE = EQ_SIZE,
+	MANA_HELPER_LARGE_PAGES = GDMA_DRV_CAP_FLAG_1_GDMA_PAGES_4MB_1GB_2GB,
+};
+
+struct ib_device *rdma_helper_alloc_device(size_t size);
+int rdma_helper_no_udata_io(struct ib_udata *udata);
+int rdma_helper_mmap_page(struct ib_ucontext *context, struct vm_area_struct *vma,
+			  phys_addr_t address);
+void *rdma_helper_detail_start(struct sk_buff *message);
+void rdma_helper_detail_end(struct sk_buff *message, void *table);
+
+struct ib_umem *rdma_helper_umem_get(struct ib_device *device, unsigned long address, size_t size,
+				     int access);
+unsigned long rdma_helper_umem_offset(struct ib_umem *umem, unsigned long page_size);
+void rdma_helper_umem_iter_start(struct ib_block_iter *iter, struct ib_umem *umem,
+				 unsigned long page_size);
+
+u16 rdma_helper_udp_sport(u32 flow_label);
+u32 rdma_helper_flow_label(u32 local_qpn, u32 remote_qpn);
+enum rdma_network_type rdma_helper_gid_network(const struct ib_gid_attr *attr);
+
+enum ib_mtu rdma_helper_netdev_mtu(const struct net_device *netdev, bool roce);
+bool rdma_helper_netdev_is_up(const struct net_device *netdev);
+const u8 *rdma_helper_netdev_address(const struct net_device *netdev);
+struct net_device *rdma_helper_netdev_top(struct net_device *netdev);
+struct net_device *rdma_helper_netdev_of_event(void *info);
+int rdma_helper_notifier_error(int error);
+void rdma_helper_report_bond_state(struct ib_device *device, struct net_device *netdev);
+
+struct net_device *mana_helper_netdev(struct gdma_context *gc, u32 index);
+u32 mana_helper_port_count(struct gdma_context *gc);
+struct mana_port_context *mana_helper_port(struct net_device *netdev);
+u64 mana_helper_vport_handle(struct mana_port_context *port);
+u32 mana_helper_vport_offset(struct mana_port_context *port);
+u32 mana_helper_vport_eq(struct mana_port_context *port, u32 vector);
+
+void mana_helper_trace_command(struct device *dev, const char *name, u32 status, int error);
+void mana_helper_trace_error(struct device *dev, u32 qpn, u32 vendor_error);
+
+#endif

@@ -1,0 +1,148 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The way from a provider to a consumer's handlers.
+//!
+//! The handles here may outlive their object, and then do nothing. Their methods work in any
+//! context, and run one handler of an object at a time. A handler may poll and post, so the caller
+//! must hold no lock that those verbs take.
+
+use crate::bindings;
+use core::{mem::ManuallyDrop, ptr::NonNull};
+use kernel::{
+    prelude::*,
+    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+};
+
+/// # Invariants
+///
+/// The pointer, if any, is to an object whose handlers may be called.
+struct Target<C>(Option<NonNull<C>>);
+
+// SAFETY: The handlers of verbs objects may be called on any CPU.
+unsafe impl<C> Send for Target<C> {}
+
+/// A pointer to a verbs object that can be taken back.
+pub(crate) struct Gate<C>(Arc<SpinLockIrq<Target<C>>>);
+
+impl<C> Clone for Gate<C> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<C> Gate<C> {
+    /// Waits for a running handler, and lets no other start.
+    pub(crate) fn close(&self) {
+        self.0.lock().0 = None;
+    }
+
+    fn enter(&self, call: impl FnOnce(*mut C)) {
+        let target = self.0.lock();
+        if let Some(object) = target.0 {
+            call(object.as_ptr());
+        }
+    }
+}
+
+/// Keeps a [`Gate`] open.
+pub(crate) struct Keeper<C>(pub(crate) Gate<C>);
+
+impl<C> Drop for Keeper<C> {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+/// Reaches the handlers of a completion queue.
+#[derive(Clone)]
+pub struct CqEvents(Gate<bindings::ib_cq>);
+
+impl CqEvents {
+    /// # Safety
+    ///
+    /// `cq` must stay valid until the keeper is dropped.
+    pub(crate) unsafe fn new(cq: *mut bindings::ib_cq) -> Result<(Self, Keeper<bindings::ib_cq>)> {
+        // INVARIANT: By the caller's promise.
+        let gate = Gate(Arc::pin_init(
+            new_spinlock_irq!(Target(NonNull::new(cq))),
+            GFP_KERNEL,
+        )?);
+        Ok((Self(gate.clone()), Keeper(gate)))
+    }
+
+    /// Reports that there is a completion.
+    pub fn completion(&self) {
+        // SAFETY: The queue is valid by the invariant of `Target`.
+        self.0.enter(|cq| unsafe {
+            if let Some(handler) = (*cq).comp_handler {
+                handler(cq, (*cq).cq_context);
+            }
+        });
+    }
+
+    /// Reports that the queue is broken.
+    pub fn error(&self) {
+        // SAFETY: The queue is valid by the invariant of `Target`.
+        self.0.enter(|cq| unsafe {
+            let mut event = bindings::ib_event {
+                device: (*cq).device,
+                element: bindings::ib_event__bindgen_ty_1 {
+                    cq: ManuallyDrop::new(cq),
+                },
+                event: bindings::IB_EVENT_CQ_ERR,
+            };
+            if let Some(handler) = (*cq).event_handler {
+                handler(&mut event, (*cq).cq_context);
+            }
+        });
+    }
+}
+
+/// Reaches the event handler of a queue pair.
+#[derive(Clone)]
+pub struct QpEvents(Gate<bindings::ib_qp>);
+
+impl QpEvents {
+    /// # Safety
+    ///
+    /// `qp` must stay valid until the keeper is dropped.
+    pub(crate) unsafe fn new(qp: *mut bindings::ib_qp) -> Result<(Self, Keeper<bindings::ib_qp>)> {
+        // INVARIANT: By the caller's promise.
+        let gate = Gate(Arc::pin_init(
+            new_spinlock_irq!(Target(NonNull::new(qp))),
+            GFP_KERNEL,
+        )?);
+        Ok((Self(gate.clone()), Keeper(gate)))
+    }
+
+    /// Reports that the queue pair has failed.
+    pub fn fatal(&self) {
+        // SAFETY: The queue pair is valid by the invariant of `Target`.
+        self.0.enter(|qp| unsafe {
+            let mut event = bindings::ib_event {
+                device: (*qp).device,
+                element: bindings::ib_event__bindgen_ty_1 {
+                    qp: ManuallyDrop::new(qp),
+                },
+                event: bindings::IB_EVENT_QP_FATAL,
+            };
+            if let Some(handler) = (*qp).event_handler {
+                handler(&mut event, (*qp).qp_context);
+            }
+        });
+    }
+}
+
+/// The provider's data for an object that has handlers. They are shut off before it is dropped.
+#[pin_data]
+pub(crate) struct Guarded<C, T> {
+    pub(crate) keeper: Keeper<C>,
+    #[pin]
+    pub(crate) data: T,
+}
+
+impl<C, T> Guarded<C, T> {
+    pub(crate) fn new(keeper: Keeper<C>, data: impl PinInit<T>) -> impl PinInit<Self> {
+        pin_init!(Self { keeper, data <- data })
+    }
+}

@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A program's memory, pinned and mapped for a device.
+
+use crate::{
+    bindings,
+    device::{core_device, Device},
+    mr::Access,
+};
+use core::{marker::PhantomData, mem::MaybeUninit, ptr::NonNull};
+use kernel::{error::from_err_ptr, prelude::*};
+
+/// Pinned memory, which counts against the program's limit.
+///
+/// # Invariants
+///
+/// It owns a valid `ib_umem`, and a reference to that one's device.
+pub struct Umem(NonNull<bindings::ib_umem>);
+
+// SAFETY: Any thread may release a umem.
+unsafe impl Send for Umem {}
+
+// SAFETY: Only methods that take `&mut self` change it.
+unsafe impl Sync for Umem {}
+
+impl<P> Device<P> {
+    /// Pins `length` bytes of the calling program at `address`.
+    pub fn pin(&self, address: u64, length: u64, access: Access) -> Result<Umem> {
+        let (address, length) = (address.try_into()?, length.try_into()?);
+        let access = access.0 as c_int;
+        // SAFETY: The device is valid, and the result is a new umem or an error.
+        unsafe {
+            Umem::new(bindings::rdma_helper_umem_get(
+                self.as_raw(),
+                address,
+                length,
+                access,
+            ))
+        }
+    }
+
+    /// Pins `length` bytes at `offset` of the calling program's dma-buf `fd`.
+    pub fn pin_dmabuf(&self, fd: i32, offset: u64, length: u64, access: Access) -> Result<Umem> {
+        let (offset, length) = (offset.try_into()?, length.try_into()?);
+        let (device, access) = (self.as_raw(), access.0 as c_int);
+        // SAFETY: The device is valid, and the result starts with a new umem or is an error.
+        unsafe {
+            Umem::new(
+                bindings::ib_umem_dmabuf_get_pinned(device, offset, length, fd, access).cast(),
+            )
+        }
+    }
+}
+
+impl Umem {
+    /// # Safety
+    ///
+    /// `raw` must be an error pointer, or a umem that the caller owns.
+    unsafe fn new(raw: *mut bindings::ib_umem) -> Result<Self> {
+        let raw = NonNull::new(from_err_ptr(raw)?).ok_or(ENOMEM)?;
+        // SAFETY: The umem is valid, and so is the device that just made it.
+        unsafe { bindings::get_device(core_device(raw.as_ref().ibdev)) };
+        // INVARIANT: The reference was just taken.
+        Ok(Self(raw))
+    }
+
+    /// Splits the memory into the largest pages that `page_sizes` has a bit for, such that its
+    /// first byte has the same offset in its page as `iova`.
+    pub fn pages(&mut self, page_sizes: u64, iova: u64) -> Result<Pages<'_>> {
+        let raw = self.0.as_ptr();
+        // SAFETY: The umem is valid by the type invariant, and ours to change.
+        let size = unsafe { bindings::ib_umem_find_best_pgsz(raw, page_sizes as usize, iova) };
+        if size == 0 {
+            return Err(EINVAL);
+        }
+        let mut iter = MaybeUninit::uninit();
+        // SAFETY: The umem is valid, `size` suits it, and the first call initialises `iter`.
+        unsafe {
+            bindings::rdma_helper_umem_iter_start(iter.as_mut_ptr(), raw, size);
+            Ok(Pages {
+                size: size as u64,
+                offset: bindings::rdma_helper_umem_offset(raw, size) as u64,
+                length: (*raw).length as u64,
+                iter: iter.assume_init(),
+                _umem: PhantomData,
+            })
+        }
+    }
+}
+
+impl Drop for Umem {
+    fn drop(&mut self) {
+        // SAFETY: Both are ours by the type invariant.
+        unsafe {
+            let device = core_device(self.0.as_ref().ibdev);
+            bindings::ib_umem_release(self.0.as_ptr());
+            bindings::put_device(device);
+        }
+    }
+}
+
+/// The bus addresses of the pages of a [`Umem`].
+///
+/// # Invariants
+///
+/// `iter` walks a umem that lasts for `'a`.
+pub struct Pages<'a> {
+    /// The size of each page.
+    pub size: u64,
+    /// Where the memory starts in the first.
+    pub offset: u64,
+    /// The length of the memory.
+    pub length: u64,
+    iter: bindings::ib_block_iter,
+    _umem: PhantomData<&'a Umem>,
+}
+
+impl Iterator for Pages<'_> {
+    type Item = u64;
+
+    #[inline]
+    fn next(&mut self) -> Option<u64> {
+        self.iter.__sg_numblocks = self.iter.__sg_numblocks.checked_sub(1)?;
+        // SAFETY: The iterator and its umem are valid by the type invariant.
+        let found = unsafe { bindings::__rdma_block_iter_next(&mut self.iter) };
+        found.then_some(self.iter.__dma_addr & self.size.wrapping_neg())
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.iter.__sg_numblocks, Some(self.iter.__sg_numblocks))
+    }
+}
+
+impl ExactSizeIterator for Pages<'_> {}
