@@ -1,0 +1,155 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Sending commands to firmware.
+
+use crate::{bindings, Gdma};
+use kernel::{error::to_result, prelude::*, sync::atomic::Relaxed};
+use mana_hw::command::{
+    Command, Message, Opcode, Recipient, ReplyHeader, RequestHeader, STATUS_MORE_PAGES,
+};
+use zerocopy::FromZeros;
+
+impl Gdma {
+    fn channel(&self) -> *mut bindings::hw_channel_context {
+        // SAFETY: By the type invariant.
+        unsafe { (*self.context()).hwc.driver_data.cast() }
+    }
+
+    /// The size of the longest request.
+    pub(crate) fn max_request(&self) -> usize {
+        // SAFETY: By the type invariant.
+        unsafe { (*self.channel()).max_req_msg_size as usize }
+    }
+
+    /// Whether mana.ko has given up on the firmware, and is about to reset the function.
+    pub(crate) fn is_resetting(&self) -> bool {
+        // SAFETY: By the type invariant. mana.ko changes the field with plain stores.
+        unsafe { (&raw const (*self.channel()).hwc_timeout).read_volatile() == 0 }
+    }
+
+    /// Sends `command` and waits for its reply.
+    ///
+    /// After `ETIMEDOUT` it is not known whether the command was carried out.
+    pub fn call<C: Command>(&self, command: &C) -> Result<C::Reply> {
+        let header = self.header::<C>(size_of::<Message<RequestHeader, C>>());
+        let body = *command;
+        match self.send::<C>(&header, Message { header, body }.as_bytes())? {
+            (reply, false) => Ok(reply),
+            (_, true) => Err(self.unexpected(C::OPCODE, STATUS_MORE_PAGES)),
+        }
+    }
+
+    /// The header of a request of `size` bytes in all.
+    pub(crate) fn header<C: Command>(&self, size: usize) -> RequestHeader {
+        self.header_for(
+            C::OPCODE,
+            (
+                size as u32,
+                size_of::<Message<ReplyHeader, C::Reply>>() as u32,
+            ),
+        )
+    }
+
+    fn header_for(&self, opcode: &Opcode, sizes: (u32, u32)) -> RequestHeader {
+        let context = self.context();
+        // SAFETY: By the type invariant. Any bits are an id.
+        let device = unsafe {
+            match opcode.recipient {
+                Recipient::Function => 0,
+                Recipient::Ethernet => *(*context).mana.dev_id.__bindgen_anon_1.as_uint32,
+                Recipient::Rdma => *(*context).mana_ib.dev_id.__bindgen_anon_1.as_uint32,
+            }
+        };
+        // Once a command has gone unanswered, its reply may reach a later caller. From then on
+        // each command has its own activity id.
+        let activity = match self.activity.load(Relaxed) {
+            0 => 0,
+            _ => self.activity.fetch_add(2, Relaxed),
+        };
+        RequestHeader::new(opcode, sizes, device, activity)
+    }
+
+    /// Sends `request`, which starts with `header`. Returns the reply, and whether firmware waits
+    /// for more pages.
+    pub(crate) fn send<C: Command>(
+        &self,
+        header: &RequestHeader,
+        request: &[u8],
+    ) -> Result<(C::Reply, bool)> {
+        let mut reply = Message::<ReplyHeader, C::Reply>::new_zeroed();
+        let status = self.exchange(C::OPCODE, header, request, reply.as_mut_bytes())?;
+        Ok((reply.body, status == STATUS_MORE_PAGES))
+    }
+
+    fn exchange(
+        &self,
+        opcode: &Opcode,
+        header: &RequestHeader,
+        request: &[u8],
+        reply: &mut [u8],
+    ) -> Result<u32> {
+        // SAFETY: The context is valid by the type invariant, and the lengths are those of the
+        // buffers.
+        let sent = to_result(unsafe {
+            bindings::mana_gd_send_request(
+                self.context(),
+                request.len() as u32,
+                request.as_ptr().cast(),
+                reply.len() as u32,
+                reply.as_mut_ptr().cast(),
+            )
+        });
+        let (answer, _) = ReplyHeader::read_from_prefix(reply).map_err(|_| EINVAL)?;
+        let result = if header.is_answered_by(&answer) {
+            sent
+        } else {
+            // Odd ids never wrap around to zero.
+            let _ = self.activity.cmpxchg(0, 1, Relaxed);
+            Err(ETIMEDOUT)
+        };
+
+        let (name, status) = (opcode.name, answer.status);
+        let error = result.map_or_else(Error::to_errno, |()| 0);
+        // SAFETY: The device is valid by the type invariant, and the name is a C string.
+        unsafe {
+            let device = (*self.context()).dev;
+            bindings::mana_helper_trace_command(device, name.as_char_ptr(), status, error);
+        }
+        match result {
+            Err(ETIMEDOUT) if self.is_resetting() => {}
+            Err(ETIMEDOUT) => dev_err!(self.parent(), "{} got no answer from firmware\n", name),
+            Err(_) => dev_err!(
+                self.parent(),
+                "{} failed: firmware status {:#x}\n",
+                name,
+                status
+            ),
+            Ok(()) => {}
+        }
+        result.map(|()| status)
+    }
+
+    /// Reports a status that is no failure, but makes no sense either.
+    pub(crate) fn unexpected(&self, opcode: &Opcode, status: u32) -> Error {
+        dev_err!(
+            self.parent(),
+            "{} got the wrong firmware status {:#x}\n",
+            opcode.name,
+            status
+        );
+        EPROTO
+    }
+
+    /// Reports that firmware answered `C` with a `what` that is out of range or in use.
+    pub fn bad_reply<C: Command>(&self, what: &str, value: u32) -> Error {
+        let name = C::OPCODE.name;
+        dev_err!(
+            self.parent(),
+            "{} gave {} {:#x}, out of range or in use\n",
+            name,
+            what,
+            value
+        );
+        EPROTO
+    }
+}

@@ -1,0 +1,143 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One of mana.ko's auxiliary devices.
+
+use crate::{bindings, object::Quarantine};
+use kernel::{
+    auxiliary,
+    device::{Bound, Device},
+    devres,
+    prelude::*,
+    rbtree::RBTree,
+    sync::{atomic::Atomic, new_mutex, Arc, Completion, Mutex},
+};
+use mana_hw::{id::DoorbellPage, status::VendorError};
+use rdma::net::NetDevice;
+
+/// Holds up the end of unbinding until the [`Gdma`] is gone.
+struct Unbinding {
+    released: Arc<Completion>,
+}
+
+impl Drop for Unbinding {
+    fn drop(&mut self) {
+        self.released.wait_for_completion();
+    }
+}
+
+/// The RDMA or the Ethernet device of a PCI function.
+///
+/// Unbinding waits until the last reference is dropped.
+///
+/// # Invariants
+///
+/// `raw` is the `gdma_dev` of an auxiliary device that is bound to this driver. mana.ko keeps it,
+/// its context, its command channel, its CQ table and its netdevs for as long as that lasts.
+#[pin_data(PinnedDrop)]
+pub struct Gdma {
+    raw: *mut bindings::gdma_dev,
+    /// The activity id of the latest command, which stays zero until one is not answered.
+    pub(crate) activity: Atomic<u32>,
+    #[pin]
+    pub(crate) quarantine: Mutex<Quarantine>,
+    /// The doorbell pages that programs have.
+    #[pin]
+    pub(crate) doorbell_pages: Mutex<RBTree<DoorbellPage, ()>>,
+    released: Arc<Completion>,
+}
+
+// SAFETY: mana.ko's functions may be called from any thread.
+unsafe impl Send for Gdma {}
+
+// SAFETY: mana.ko does its own locking, and the fields that are read here do not change.
+unsafe impl Sync for Gdma {}
+
+impl Gdma {
+    /// Takes up `device` during its probe.
+    pub fn new(device: &auxiliary::Device<Bound>) -> Result<Arc<Self>> {
+        // The bus starts a device's name with that of the module that made it.
+        if !device.as_ref().name().to_bytes().starts_with(b"mana.") {
+            return Err(ENODEV);
+        }
+        // SAFETY: mana.ko puts each auxiliary device at the start of a `mana_adev`, and the
+        // kernel's `Device` is a transparent wrapper.
+        let raw = unsafe { (*core::ptr::from_ref(device).cast::<bindings::mana_adev>()).mdev };
+        let released = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
+        let signal = released.clone();
+        let this = pin_init!(Self {
+            raw,
+            activity: Atomic::new(0),
+            quarantine <- new_mutex!(Quarantine::default()),
+            doorbell_pages <- new_mutex!(RBTree::new()),
+            released: signal,
+        });
+        let this = Arc::pin_init(this, GFP_KERNEL)?;
+        // Made in place, so that a failure to allocate it does not wait for `this`.
+        let unbinding = init!(Unbinding { released });
+        // INVARIANT: The device stays bound until its resources are released.
+        devres::register(device.as_ref(), unbinding, GFP_KERNEL)?;
+        Ok(this)
+    }
+
+    pub(crate) fn raw(&self) -> *mut bindings::gdma_dev {
+        self.raw
+    }
+
+    pub(crate) fn context(&self) -> *mut bindings::gdma_context {
+        // SAFETY: By the type invariant.
+        unsafe { (*self.raw).gdma_context }
+    }
+
+    /// The PCI function, which does the DMA.
+    pub fn parent(&self) -> &Device<Bound> {
+        // SAFETY: By the type invariant. A parent is bound for as long as its auxiliary devices.
+        unsafe { Device::<kernel::device::Normal>::from_raw((*self.context()).dev).as_bound() }
+    }
+
+    /// Firmware's number for this kind of device.
+    pub fn device_type(&self) -> u16 {
+        // SAFETY: By the type invariant. Any bits are an id, and the type is their low half.
+        unsafe { *(*self.raw).dev_id.__bindgen_anon_1.as_uint32 as u16 }
+    }
+
+    /// How many completion vectors the function can have.
+    pub fn vectors(&self) -> u32 {
+        // SAFETY: By the type invariant.
+        unsafe { (*self.context()).max_num_queues }
+    }
+
+    /// Whether DMA regions may have pages of 4 MiB, 1 GiB and 2 GiB.
+    pub fn has_large_pages(&self) -> bool {
+        // SAFETY: By the type invariant.
+        let flags = unsafe { (*self.context()).pf_cap_flags1 };
+        flags & u64::from(bindings::MANA_HELPER_LARGE_PAGES) != 0
+    }
+
+    /// How many Ethernet ports the function has.
+    pub fn ports(&self) -> u32 {
+        // SAFETY: By the type invariant.
+        unsafe { bindings::mana_helper_port_count(self.context()) }
+    }
+
+    /// The netdev of `port`, counting from 1.
+    pub fn netdev(&self, port: u32) -> Option<&NetDevice> {
+        // SAFETY: By the type invariant. The helper checks the index.
+        let raw = unsafe { bindings::mana_helper_netdev(self.context(), port.checked_sub(1)?) };
+        // SAFETY: The netdev stays registered by the type invariant.
+        (!raw.is_null()).then(|| unsafe { NetDevice::from_raw(raw) })
+    }
+
+    /// Fires the tracepoint for a failed work request.
+    pub fn trace_error(&self, qp: u32, error: VendorError) {
+        // SAFETY: By the type invariant.
+        unsafe { bindings::mana_helper_trace_error((*self.context()).dev, qp, error.0.into()) };
+    }
+}
+
+#[pinned_drop]
+impl PinnedDrop for Gdma {
+    fn drop(self: Pin<&mut Self>) {
+        self.abandon_quarantine();
+        self.released.complete_all();
+    }
+}

@@ -1,0 +1,25 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A safe face on mana.ko, which owns the PCI function and its command channel (GDMA).
+//!
+//! C header: [`include/net/mana/gdma.h`](srctree/include/net/mana/gdma.h)
+//!
+//! As with any device, safe code can still tell this one to write to the wrong place.
+//! [`object::Object`] is what ties memory to the device's use of it.
+
+mod channel;
+pub mod cq_table;
+mod device;
+pub mod doorbell;
+pub mod eq;
+#[cfg(MANA_RDMA_KUNIT)]
+pub mod fixture;
+mod layout;
+pub mod memory;
+pub mod object;
+pub mod region;
+pub mod vport;
+
+pub use device::Gdma;
+
+use rdma_bindings as bindings;

@@ -1,0 +1,142 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Firmware objects, and the memory that must outlive them.
+
+use crate::Gdma;
+use core::mem;
+use kernel::{prelude::*, sync::Arc};
+use mana_hw::command::Command;
+
+/// An object in firmware, which command `D` destroys, and the memory `M` that it gives the device
+/// access to.
+///
+/// Dropping it destroys the object and then drops the memory. If firmware does not confirm that,
+/// the memory goes to the device's quarantine.
+pub struct Object<D: Command, M: Send + 'static = ()> {
+    gdma: Arc<Gdma>,
+    destroy: D,
+    /// `None` once the object is gone.
+    memory: Option<M>,
+    /// Whether a destroy went unanswered. Its handle may be another object's by now, so it must
+    /// not be sent again.
+    in_doubt: bool,
+}
+
+impl<D: Command, M: Send + 'static> Object<D, M> {
+    /// Takes charge of an object that was just created.
+    pub fn new(gdma: &Arc<Gdma>, destroy: D, memory: M) -> Self {
+        Self {
+            gdma: gdma.clone(),
+            destroy,
+            memory: Some(memory),
+            in_doubt: false,
+        }
+    }
+
+    /// The command that destroys the object, and so holds its handles.
+    pub fn name(&self) -> &D {
+        &self.destroy
+    }
+
+    /// The device that it is on.
+    pub fn gdma(&self) -> &Arc<Gdma> {
+        &self.gdma
+    }
+
+    /// The memory, until the object is gone.
+    #[inline]
+    pub fn memory(&self) -> Option<&M> {
+        self.memory.as_ref()
+    }
+
+    /// Destroys the object and returns its memory. After an error both are still here.
+    pub fn try_destroy(&mut self) -> Result<Option<M>> {
+        if self.memory.is_some() {
+            if self.in_doubt {
+                return Err(ETIMEDOUT);
+            }
+            self.gdma
+                .call(&self.destroy)
+                .inspect_err(|&error| self.in_doubt = error == ETIMEDOUT)?;
+        }
+        Ok(self.memory.take())
+    }
+
+    /// Destroys the object and returns its memory, or else puts that in quarantine.
+    pub fn destroy(&mut self) -> Option<M> {
+        self.try_destroy().unwrap_or_else(|_| {
+            if let Some(memory) = self.memory.take().filter(|_| mem::needs_drop::<M>()) {
+                self.gdma.quarantine(memory);
+            }
+            None
+        })
+    }
+
+    /// Returns the memory of an object that firmware has made part of another.
+    pub fn consumed(mut self) -> Option<M> {
+        self.memory.take()
+    }
+}
+
+impl<D: Command, M: Send + 'static> Drop for Object<D, M> {
+    fn drop(&mut self) {
+        self.destroy();
+    }
+}
+
+/// Memory that the device may still be using.
+#[derive(Default)]
+pub(crate) struct Quarantine {
+    held: KVVec<KBox<dyn Send>>,
+    /// How many objects' memory came here, including any for which `held` had no room.
+    count: usize,
+}
+
+impl Gdma {
+    fn quarantine<M: Send + 'static>(&self, memory: M) {
+        let mut quarantine = self.quarantine.lock();
+        if quarantine.count == 0 {
+            dev_warn!(
+                self.parent(),
+                "firmware did not confirm a destroy; keeping such memory in quarantine until the device stops\n"
+            );
+        }
+        quarantine.count += 1;
+        match (
+            KBox::<M>::new_uninit(GFP_KERNEL),
+            quarantine.held.reserve(1, GFP_KERNEL),
+        ) {
+            (Ok(place), Ok(())) => {
+                let boxed: KBox<dyn Send> = place.write(memory);
+                mem::forget(quarantine.held.push_within_capacity(boxed));
+            }
+            _ => mem::forget(memory),
+        }
+    }
+
+    /// Frees the memory in quarantine. The device must be known to have stopped using it.
+    pub fn release_quarantine(&self) {
+        let quarantine = mem::take(&mut *self.quarantine.lock());
+        if quarantine.count != 0 {
+            dev_info!(
+                self.parent(),
+                "released {} objects from quarantine\n",
+                quarantine.held.len()
+            );
+        }
+    }
+
+    /// Gives up the memory in quarantine for good.
+    pub(crate) fn abandon_quarantine(&self) {
+        let quarantine = mem::take(&mut *self.quarantine.lock());
+        if quarantine.count != 0 {
+            let count = quarantine.count;
+            dev_warn!(
+                self.parent(),
+                "the memory of {} objects stays in quarantine for good\n",
+                count
+            );
+            mem::forget(quarantine);
+        }
+    }
+}

@@ -1,0 +1,154 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! DMA regions: page lists that firmware holds until a queue or a memory region consumes them.
+
+use crate::{memory::DmaMemory, object::Object, Gdma};
+use kernel::{prelude::*, sync::Arc};
+use mana_hw::{
+    command::{
+        memory::{AddPages, CreateRegion, DestroyRegion},
+        Command, Message, RequestHeader, STATUS_MORE_PAGES,
+    },
+    id::RegionHandle,
+    PAGE_SIZE,
+};
+use rdma::umem::Umem;
+
+/// A DMA region over the memory `M`.
+pub struct Region<M: Send + 'static>(Object<DestroyRegion, M>);
+
+impl Region<Umem> {
+    /// Describes a program's memory in the largest of `page_sizes` that suits `iova`.
+    pub fn user(gdma: &Arc<Gdma>, mut umem: Umem, page_sizes: u64, iova: u64) -> Result<Self> {
+        let pages = umem.pages(page_sizes, iova)?;
+        let mut builder = Builder::new(gdma, pages.len())?;
+        let result = builder.describe(pages.size, pages.offset, pages.length, pages);
+        builder.finish(umem, result)
+    }
+}
+
+impl Region<DmaMemory> {
+    /// Describes a ring of the kernel.
+    pub fn kernel(gdma: &Arc<Gdma>, memory: &DmaMemory) -> Result<Self> {
+        let pages = memory.pages();
+        let length = pages.len() as u64 * u64::from(PAGE_SIZE);
+        let mut builder = Builder::new(gdma, pages.len())?;
+        let result = builder.describe(PAGE_SIZE.into(), 0, length, pages);
+        builder.finish(memory.clone(), result)
+    }
+}
+
+impl<M: Send + 'static> Region<M> {
+    /// Its name in commands.
+    pub fn handle(&self) -> RegionHandle {
+        self.0.name().region
+    }
+
+    /// Returns the memory, once a create that named the region has succeeded.
+    pub fn consumed(self) -> Option<M> {
+        self.0.consumed()
+    }
+}
+
+/// Sends a page list in as many messages as it takes.
+struct Builder<'a> {
+    gdma: &'a Arc<Gdma>,
+    /// Room for one request.
+    words: KVec<u64>,
+    /// The region, as soon as firmware has named it.
+    handle: Option<RegionHandle>,
+}
+
+/// How many words of a request come before its page addresses.
+const fn prefix<C>() -> usize {
+    size_of::<Message<RequestHeader, C>>() / 8
+}
+
+impl<'a> Builder<'a> {
+    fn new(gdma: &'a Arc<Gdma>, pages: usize) -> Result<Self> {
+        let words = pages
+            .saturating_add(prefix::<CreateRegion>())
+            .min(gdma.max_request() / 8);
+        if words <= prefix::<CreateRegion>() {
+            return Err(EINVAL);
+        }
+        Ok(Self {
+            gdma,
+            words: KVec::zeroed(words, GFP_KERNEL)?,
+            handle: None,
+        })
+    }
+
+    fn describe(
+        &mut self,
+        page_size: u64,
+        offset: u64,
+        length: u64,
+        mut pages: impl ExactSizeIterator<Item = u64>,
+    ) -> Result {
+        let (offset, total_pages) = (offset.try_into()?, pages.len().try_into()?);
+        let (region, more) = self.send(&mut pages, |listed_pages| CreateRegion {
+            length,
+            offset,
+            page_order: page_size.trailing_zeros().saturating_sub(PAGE_SIZE.ilog2()),
+            total_pages,
+            listed_pages,
+        })?;
+        if region == RegionHandle::default() {
+            return Err(self.gdma.bad_reply::<CreateRegion>("handle", 0));
+        }
+        self.handle = Some(region);
+        self.check::<CreateRegion>(more, pages.len())?;
+
+        while pages.len() != 0 {
+            let ((), more) = self.send(&mut pages, |listed_pages| AddPages {
+                region,
+                listed_pages,
+                reserved: 0,
+            })?;
+            self.check::<AddPages>(more, pages.len())?;
+        }
+        Ok(())
+    }
+
+    /// Sends the `command` for as many of `pages` as fit.
+    fn send<C: Command>(
+        &mut self,
+        pages: &mut impl ExactSizeIterator<Item = u64>,
+        command: impl FnOnce(u32) -> C,
+    ) -> Result<(C::Reply, bool)> {
+        let length = pages
+            .len()
+            .saturating_add(prefix::<C>())
+            .min(self.words.len());
+        let request = self.words.get_mut(..length).ok_or(EINVAL)?;
+        let (start, list) = request.split_at_mut_checked(prefix::<C>()).ok_or(EINVAL)?;
+        for word in list.iter_mut() {
+            *word = pages.next().ok_or(EINVAL)?;
+        }
+        let header = self.gdma.header::<C>(length * 8);
+        let body = command(list.len() as u32);
+        Message { header, body }
+            .write_to(start.as_mut_bytes())
+            .map_err(|_| EINVAL)?;
+        self.gdma.send::<C>(&header, request.as_bytes())
+    }
+
+    /// Firmware must wait for more pages exactly when some are left.
+    fn check<C: Command>(&self, waits: bool, left: usize) -> Result {
+        if waits != (left != 0) {
+            return Err(self
+                .gdma
+                .unexpected(C::OPCODE, u32::from(waits) * STATUS_MORE_PAGES));
+        }
+        Ok(())
+    }
+
+    /// Hands `memory` to the region, which is destroyed again if `result` is an error.
+    fn finish<M: Send + 'static>(self, memory: M, result: Result) -> Result<Region<M>> {
+        let object = self
+            .handle
+            .map(|region| Object::new(self.gdma, DestroyRegion { region }, memory));
+        result.and(object.map(Region).ok_or(EPROTO))
+    }
+}

@@ -1,0 +1,89 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Ethernet ports in the hands of a program.
+
+use crate::{bindings, Gdma};
+use kernel::{error::to_result, prelude::*, sync::Arc};
+use mana_hw::{
+    command::ethernet::HASH_KEY_SIZE,
+    id::{DoorbellPage, EqId, VportHandle},
+};
+
+/// A port with its event queues, taken from the Ethernet driver.
+///
+/// # Invariants
+///
+/// `raw` is a port of `_gdma`. It is configured for us and has its event queues, so mana.ko leaves
+/// it alone.
+pub struct Vport {
+    raw: *mut bindings::mana_port_context,
+    _gdma: Arc<Gdma>,
+}
+
+// SAFETY: mana.ko's functions may be called from any thread.
+unsafe impl Send for Vport {}
+
+impl Vport {
+    /// Takes `port`, counting from 1, for one protection domain and doorbell page.
+    ///
+    /// The error is `EBUSY` while the port's netdev is up, or another domain has it.
+    pub fn new(gdma: &Arc<Gdma>, port: u32, pd: u32, doorbell: DoorbellPage) -> Result<Self> {
+        let netdev = gdma.netdev(port).ok_or(EINVAL)?;
+        // SAFETY: The netdev is one of mana.ko's. Once the port is configured for us, nothing else
+        // has event queues on it.
+        let raw = unsafe {
+            let raw = bindings::mana_helper_port(netdev.as_raw());
+            to_result(bindings::mana_cfg_vport(raw, pd, doorbell.0, true))?;
+            to_result(bindings::mana_create_eq(raw))
+                .inspect_err(|_| bindings::mana_uncfg_vport(raw))?;
+            raw
+        };
+        // INVARIANT: Both calls succeeded.
+        Ok(Self {
+            raw,
+            _gdma: gdma.clone(),
+        })
+    }
+
+    /// Its name in commands.
+    pub fn handle(&self) -> VportHandle {
+        // SAFETY: By the type invariant.
+        VportHandle(unsafe { bindings::mana_helper_vport_handle(self.raw) })
+    }
+
+    /// Its name in send WQEs.
+    pub fn offset(&self) -> u32 {
+        // SAFETY: By the type invariant.
+        unsafe { bindings::mana_helper_vport_offset(self.raw) }
+    }
+
+    /// The event queue that serves a completion vector.
+    pub fn event_queue(&self, vector: u32) -> EqId {
+        // SAFETY: By the type invariant.
+        EqId(unsafe { bindings::mana_helper_vport_eq(self.raw, vector) })
+    }
+
+    /// Stops steering frames to work queues. mana.ko logs a failure.
+    pub fn stop_receiving(&mut self) {
+        // SAFETY: By the type invariant.
+        unsafe { bindings::mana_disable_vport_rx(self.raw) };
+    }
+}
+
+impl Drop for Vport {
+    fn drop(&mut self) {
+        // SAFETY: Both are ours to undo by the type invariant.
+        unsafe {
+            bindings::mana_destroy_eq(self.raw);
+            bindings::mana_uncfg_vport(self.raw);
+        }
+    }
+}
+
+/// The random hash key that this machine's netdevs share.
+pub fn default_hash_key() -> [u8; HASH_KEY_SIZE] {
+    let mut key = [0; HASH_KEY_SIZE];
+    // SAFETY: The length is that of the buffer.
+    unsafe { bindings::netdev_rss_key_fill(key.as_mut_ptr().cast(), key.len()) };
+    key
+}
