@@ -1,0 +1,229 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Completion queues.
+
+mod kernel_cq;
+
+pub(crate) use kernel_cq::KernelCq;
+
+use crate::{
+    device::{Mana, Role},
+    wq::{user_ring, IdleRing},
+};
+use gdma::{
+    cq_table::{Handler, Installed},
+    doorbell::KernelDoorbells,
+    memory::DmaMemory,
+    object::Object,
+    region::Region,
+};
+use kernel::prelude::*;
+use mana_hw::{
+    abi::{CqRequest, CqResponse},
+    command::{
+        queue::{CreateCq, DestroyCq},
+        Command,
+    },
+    completion::CQE_SIZE,
+    id::{CqHandle, CqId, DoorbellPage},
+    limits::ring_size,
+};
+use rdma::{
+    cq::{self, Init},
+    detail::Detail,
+    event::CqEvents,
+    udata::User,
+    umem::Umem,
+    wc::Completions,
+};
+
+/// Who hears of the events of a completion queue.
+pub(crate) enum Listener {
+    Program(CqEvents),
+    Kernel(KernelCq),
+}
+
+impl Handler for Listener {
+    fn interrupt(&self) {
+        match self {
+            Self::Program(events) => events.completion(),
+            Self::Kernel(cq) => cq.interrupt(),
+        }
+    }
+}
+
+impl Listener {
+    /// Starts listening to the queue that firmware made for a `C`.
+    pub(crate) fn install<C: Command>(self, mana: &Mana, id: CqId) -> Result<Installed<Self>> {
+        mana.cq_table
+            .install(id, self)
+            .map_err(|error| match error {
+                ENOMEM => ENOMEM,
+                _ => mana.gdma.bad_reply::<C>("CQ id", id.0),
+            })
+    }
+}
+
+/// A completion queue of the Ethernet device. Firmware makes it along with a work queue.
+pub(crate) struct EthernetCq {
+    pub(crate) ring: IdleRing,
+    pub(crate) vector: u32,
+    pub(crate) events: CqEvents,
+}
+
+// A listener leaves the table before firmware can give its id to another queue.
+enum Kind {
+    Program {
+        listener: Installed<Listener>,
+        object: Object<DestroyCq, Option<Umem>>,
+    },
+    Kernel {
+        listener: Installed<Listener>,
+        queue: KernelCq,
+        object: Object<DestroyCq, Option<DmaMemory>>,
+    },
+    Ethernet(EthernetCq),
+}
+
+pub(crate) struct Cq {
+    kind: Kind,
+    entries: u32,
+}
+
+fn create<M: Send + 'static>(
+    mana: &Mana,
+    region: Region<M>,
+    vector: u32,
+    doorbell: DoorbellPage,
+) -> Result<(Object<DestroyCq, Option<M>>, CqId)> {
+    let adapter = mana.adapter()?;
+    let created = mana.gdma.call(&CreateCq {
+        adapter: adapter.handle(),
+        region: region.handle(),
+        event_queue: adapter.event_queue(vector)?,
+        doorbell,
+    })?;
+    let destroy = DestroyCq {
+        adapter: adapter.handle(),
+        cq: created.cq,
+    };
+    Ok((
+        Object::new(&mana.gdma, destroy, region.consumed()),
+        created.id,
+    ))
+}
+
+impl Cq {
+    fn for_program(mana: &Mana, init: Init, size: u32, user: &User<'_, Mana>) -> Result<Self> {
+        let request: CqRequest = user.udata.read(size_of::<u64>())?;
+        if request.flags & !CqRequest::RDMA != 0 {
+            return Err(EOPNOTSUPP);
+        }
+        let (kind, id) = match mana.role() {
+            Role::Rdma => {
+                let region = user_ring(user.device, request.address, size)?;
+                let (object, id) = create(mana, region, init.vector, user.context.doorbell_page())?;
+                let listener = Listener::Program(init.events).install::<CreateCq>(mana, id)?;
+                (Kind::Program { listener, object }, id)
+            }
+            Role::Ethernet => {
+                let cq = EthernetCq {
+                    ring: IdleRing::new(user.device, request.address, size)?,
+                    vector: init.vector,
+                    events: init.events,
+                };
+                (Kind::Ethernet(cq), CqId(u32::MAX))
+            }
+        };
+        user.udata.respond(&CqResponse { id, reserved: 0 })?;
+        Ok(Self {
+            kind,
+            entries: init.entries,
+        })
+    }
+
+    fn for_kernel(mana: &Mana, init: Init, size: u32) -> Result<Self> {
+        mana.adapter()?;
+        let doorbells = KernelDoorbells::new(&mana.gdma)?;
+        let memory = DmaMemory::new(&mana.gdma, size)?;
+        let region = Region::kernel(&mana.gdma, &memory)?;
+        let (object, id) = create(mana, region, init.vector, doorbells.page())?;
+        let queue = KernelCq::new(memory, id, doorbells, init.events)?;
+        let listener = Listener::Kernel(queue.clone()).install::<CreateCq>(mana, id)?;
+        Ok(Self {
+            kind: Kind::Kernel {
+                listener,
+                queue,
+                object,
+            },
+            entries: size / CQE_SIZE,
+        })
+    }
+
+    /// The queue's name in the commands of the RDMA device.
+    pub(crate) fn handle(&self) -> Result<CqHandle> {
+        match &self.kind {
+            Kind::Program { object, .. } => Ok(object.name().cq),
+            Kind::Kernel { object, .. } => Ok(object.name().cq),
+            Kind::Ethernet(_) => Err(EINVAL),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn of_kernel(&self) -> Result<&KernelCq> {
+        match &self.kind {
+            Kind::Kernel { queue, .. } => Ok(queue),
+            _ => Err(EINVAL),
+        }
+    }
+
+    pub(crate) fn of_ethernet(&self) -> Result<&EthernetCq> {
+        match &self.kind {
+            Kind::Ethernet(cq) => Ok(cq),
+            _ => Err(EINVAL),
+        }
+    }
+}
+
+impl cq::Operations<Mana> for Cq {
+    fn new(mana: &Mana, init: Init, user: Option<User<'_, Mana>>) -> Result<impl PinInit<Self>> {
+        let size = mana.limits.cq_size(init.entries).ok_or(EINVAL)?;
+        match user {
+            Some(user) => Self::for_program(mana, init, size, &user),
+            None => Self::for_kernel(mana, init, ring_size(size)),
+        }
+    }
+
+    fn entries(&self) -> u32 {
+        self.entries
+    }
+
+    #[inline]
+    fn poll(&self, out: &mut Completions<'_>) -> Result {
+        self.of_kernel().map(|cq| cq.poll(out))
+    }
+
+    fn arm(&self) -> Result<bool> {
+        self.of_kernel().map(KernelCq::arm)
+    }
+
+    fn moderate(&self, count: u16, period_us: u16) -> Result {
+        // A program rings its own arm doorbell.
+        self.of_kernel()
+            .map(|cq| cq.moderate(count, period_us))
+            .or(Err(EOPNOTSUPP))
+    }
+
+    fn describe(&self, detail: &mut Detail) -> Result {
+        match &self.kind {
+            Kind::Program { listener, .. } => detail.put(c"cq_id", listener.id().0),
+            Kind::Kernel {
+                listener, queue, ..
+            } => {
+                detail.put(c"cq_id", listener.id().0)?;
+                detail.put(c"consumed", queue.consumed())
+            }
+            Kind::Ethernet(cq) => detail.put(c"vector", cq.vector),
+        }
+    }
+}

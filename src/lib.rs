@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The RDMA driver for Microsoft Azure Network Adapters.
+//!
+//! `docs/architecture.md` shows the layers, the locks and who owns what.
+
+#![forbid(unsafe_code)]
+
+mod adapter;
+mod ah;
+mod context;
+mod counters;
+mod cq;
+mod device;
+mod mr;
+mod pd;
+mod port;
+mod qp;
+mod wq;
+
+pub use mr::rights;
+
+use device::{Mana, Role};
+use kernel::{auxiliary, device::Core, prelude::*};
+use rdma::device::Registration;
+
+kernel::module_auxiliary_driver! {
+    type: Driver,
+    name: "mana_rdma",
+    description: "RDMA driver for Microsoft Azure Network Adapters",
+    license: "GPL v2",
+    imports_ns: ["NET_MANA"],
+}
+
+kernel::auxiliary_device_table!(
+    DEVICES,
+    Role,
+    [
+        (auxiliary::DeviceId::new(c"mana", c"rdma"), Role::Rdma),
+        (auxiliary::DeviceId::new(c"mana", c"eth"), Role::Ethernet),
+    ]
+);
+
+struct Driver(Registration<Mana>);
+
+impl auxiliary::Driver for Driver {
+    type IdInfo = Role;
+    type Data<'bound> = Self;
+
+    const ID_TABLE: auxiliary::IdTable<Role> = &DEVICES;
+
+    fn probe<'bound>(
+        device: &'bound auxiliary::Device<Core<'_>>,
+        role: &'bound Role,
+    ) -> impl PinInit<Self, Error> + 'bound {
+        Mana::register(kernel::module::this_module::<LocalModule>(), device, *role).map(Self)
+    }
+
+    fn unbind<'bound>(_: &'bound auxiliary::Device<Core<'_>>, this: Pin<&Self>) {
+        if let Ok(adapter) = this.0.adapter() {
+            adapter.qps.stop_gsi();
+        }
+    }
+}

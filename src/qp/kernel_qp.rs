@@ -1,0 +1,245 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Creating, changing and destroying the kernel's RC, UD and GSI QPs.
+
+use super::{
+    engine::{self, EngineQp, Handle, Ids, Rings},
+    queues::{Kernel, Queues},
+};
+use crate::device::Mana;
+use gdma::{doorbell::KernelDoorbells, memory::DmaMemory, region::Region};
+use kernel::{prelude::*, sync::Arc};
+use mana_hw::{
+    command::queue::{CreateRcQp, CreateUdQp, Depths, DestroyQp, DestroyUdQp, ModifyQp},
+    id::{DoorbellPage, Psn},
+    key::MemoryKey,
+    queues::{
+        connected::{self, ConnectedQueue},
+        datagram::DatagramQueue,
+        Log, Pending, ReceiveQueue, SendQueue, WorkQueues,
+    },
+    ring::WorkRing,
+};
+use rdma::{
+    port::Operations as _,
+    qp::{Attributes, Change, Init, Kind, State},
+};
+
+pub(super) struct KernelQp {
+    pub(super) queues: Arc<Queues>,
+    // It leaves the table before firmware can give its ids to another QP.
+    pub(super) engine: EngineQp,
+    _object: KBox<dyn Send + Sync>,
+    is_gsi: bool,
+}
+
+/// A QP that firmware has made. If this is dropped, it leaves the table before it is destroyed.
+struct Created {
+    engine: EngineQp,
+    object: KBox<dyn Send + Sync>,
+    send: SendQueue<Kernel>,
+    receive: WorkRing<DmaMemory>,
+}
+
+fn log(depth: u32) -> Result<Log<KVVec<Pending>>> {
+    Ok(Log::new(depth, |length| {
+        KVVec::from_elem(Pending::default(), length, GFP_KERNEL)
+    })?)
+}
+
+fn rings<const N: usize>(mana: &Mana, memory: [&DmaMemory; N]) -> Result<Rings<DmaMemory, N>> {
+    Rings::new(memory.map(Some), |memory| {
+        Region::kernel(&mana.gdma, memory)
+    })
+}
+
+impl Created {
+    fn connected(
+        mana: &Mana,
+        init: &Init<'_, Mana>,
+        depths: Depths,
+        doorbell: DoorbellPage,
+    ) -> Result<Self> {
+        if !mana.limits.has_kernel_rc() {
+            return Err(EOPNOTSUPP);
+        }
+        let parents = engine::parents(mana, init)?;
+        let sizes = mana.limits.connected_rings(&depths).ok_or(EINVAL)?;
+        let [sq, responses, mmq, reads, rq] = sizes.map(|size| DmaMemory::new(&mana.gdma, size));
+        let (sq, responses, mmq, reads, rq) = (sq?, responses?, mmq?, reads?, rq?);
+        let log = log(depths.sends)?;
+        let rings = rings(mana, [&sq, &responses, &mmq, &reads, &rq])?;
+        let (flags, wqe_units) = engine::fixed_wqes(&mana.limits, &depths);
+        let created = mana.gdma.call(&CreateRcQp {
+            parents,
+            regions: rings.handles(),
+            reserved: [0; 2],
+            flags,
+            doorbell,
+            depths,
+            wqe_units,
+        })?;
+        let (adapter, qp) = (parents.adapter, created.qp);
+        let object = KBox::new(rings.consumed(mana, DestroyQp { adapter, qp }), GFP_KERNEL)?;
+
+        let [all @ .., _] = created.ids;
+        let [send, _, mmq_id, read_id, receive] = all;
+        let (handle, ids) = (Handle { adapter, qp }, Ids { send, receive });
+        let rings = connected::Rings {
+            send: WorkRing::new(sq, send),
+            management: WorkRing::new(mmq, mmq_id),
+            read: WorkRing::new(reads, read_id),
+        };
+        Ok(Self {
+            engine: EngineQp::new::<CreateRcQp>(mana, init, handle, ids, &all)?,
+            object,
+            send: SendQueue::Connected(ConnectedQueue::new(
+                rings,
+                log,
+                depths.send_sges,
+                &mana.limits,
+            )),
+            receive: WorkRing::new(rq, receive),
+        })
+    }
+
+    fn datagram(
+        mana: &Mana,
+        init: &Init<'_, Mana>,
+        depths: Depths,
+        doorbell: DoorbellPage,
+    ) -> Result<Self> {
+        let parents = engine::parents(mana, init)?;
+        let sizes = mana.limits.datagram_rings(&depths).ok_or(EINVAL)?;
+        let [sq, rq] = sizes.map(|size| DmaMemory::new(&mana.gdma, size));
+        let (sq, rq) = (sq?, rq?);
+        let log = log(depths.sends)?;
+        let rings = rings(mana, [&sq, &rq])?;
+        let created = mana.gdma.call(&CreateUdQp {
+            parents,
+            regions: rings.handles(),
+            qp_type: init.kind as u32,
+            doorbell,
+            depths,
+        })?;
+        let (adapter, qp) = (parents.adapter, created.qp);
+        let object = KBox::new(
+            rings.consumed(mana, DestroyUdQp { adapter, qp }),
+            GFP_KERNEL,
+        )?;
+
+        let all @ [send, receive] = created.ids;
+        let (handle, ids) = (Handle { adapter, qp }, Ids { send, receive });
+        let (dma_key, is_gsi) = (MemoryKey(init.dma_key), init.kind == Kind::Gsi);
+        let queue = DatagramQueue::new(
+            WorkRing::new(sq, send),
+            log,
+            depths.send_sges,
+            dma_key,
+            is_gsi,
+        );
+        Ok(Self {
+            engine: EngineQp::new::<CreateUdQp>(mana, init, handle, ids, &all)?,
+            object,
+            send: SendQueue::Datagram(queue),
+            receive: WorkRing::new(rq, receive),
+        })
+    }
+}
+
+impl KernelQp {
+    pub(super) fn new(mana: &Mana, init: &Init<'_, Mana>) -> Result<Self> {
+        let send_cq = init.send_cq.ok_or(EINVAL)?.of_kernel()?;
+        let receive_cq = init.recv_cq.ok_or(EINVAL)?.of_kernel()?;
+        let depths = engine::depths(&mana.limits, &init.capacity)?;
+        let doorbells = KernelDoorbells::new(&mana.gdma)?;
+        let receive_log = log(depths.receives)?;
+        let is_connected = init.kind == Kind::Rc;
+        let created = match is_connected {
+            true => Created::connected(mana, init, depths, doorbells.page())?,
+            false => Created::datagram(mana, init, depths, doorbells.page())?,
+        };
+
+        let receive = ReceiveQueue::new(
+            created.receive,
+            receive_log,
+            depths.receive_sges,
+            is_connected,
+        );
+        let work = WorkQueues::new(doorbells, created.send, receive);
+        let this = Self {
+            queues: Queues::new(
+                mana,
+                init,
+                created.engine.number(),
+                work,
+                [send_cq, receive_cq],
+            )?,
+            engine: created.engine,
+            _object: created.object,
+            is_gsi: init.kind == Kind::Gsi,
+        };
+        Queues::attach(&this.queues)?;
+        if this.is_gsi {
+            this.engine
+                .listing
+                .set_gsi(Some((this.engine.handle, this.queues.clone())));
+        }
+        Ok(this)
+    }
+
+    /// Sends `command` for `change`, and makes the queues follow. `changed` is the outcome.
+    pub(super) fn modify(
+        &self,
+        mana: &Mana,
+        command: &ModifyQp,
+        change: &Change,
+        changed: &Attributes,
+    ) -> Result {
+        let sent = mana.gdma.call(command);
+        if change.state == Some(State::Error) {
+            // A consumer cannot disconnect without draining, so this works with dead firmware too.
+            self.queues.fail();
+            return Ok(());
+        }
+        sent?;
+        if change.state == Some(State::Reset) {
+            self.queues.reset();
+            return Ok(());
+        }
+
+        // A datagram QP has no path, and takes the MTU that its port has now.
+        let port = changed.port.into();
+        let mtu = changed
+            .path_mtu
+            .or_else(|| Some(mana.netdev(port)?.mtu(mana.protocol(port))));
+        let mut work = self.queues.work.lock();
+        if changed.state != State::Reset {
+            work.start_receiving();
+        }
+        work.set_qkey(changed.qkey);
+        if let Some((psn, mtu)) = change.sq_psn.zip(mtu) {
+            work.start_sending(Psn(psn), mtu.bytes());
+        }
+        Ok(())
+    }
+}
+
+impl Drop for KernelQp {
+    fn drop(&mut self) {
+        if self.is_gsi {
+            self.engine.listing.set_gsi(None);
+        }
+        // After a reset the device writes no more CQEs, so all of the QP's can be found.
+        let is_reset = self.queues.work.lock().is_reset();
+        if !is_reset {
+            // The error is logged, and the destroy that follows decides about the memory.
+            let _ = self
+                .queues
+                .gdma
+                .call(&self.engine.handle.move_to(State::Reset));
+            self.queues.reset();
+        }
+        self.queues.detach();
+    }
+}

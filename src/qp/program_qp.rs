@@ -1,0 +1,126 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The RC and UC QPs of programs, which fill the rings and ring the doorbells themselves.
+
+use super::engine::{self, EngineQp, Handle, Ids, Rings};
+use crate::{device::Mana, wq::user_ring};
+use core::mem::offset_of;
+use kernel::prelude::*;
+use mana_hw::{
+    abi::{RcRequest, RcResponse, UcRequest, UcResponse},
+    command::queue::{CreateRcQp, CreateUcQp, Depths, DestroyQp, Parents},
+    id::QueueId,
+};
+use rdma::{
+    qp::{Init, Kind},
+    udata::User,
+};
+
+pub(super) struct ProgramQp {
+    // It leaves the table before firmware can give its ids to another QP.
+    pub(super) engine: EngineQp,
+    _object: KBox<dyn Send + Sync>,
+}
+
+impl ProgramQp {
+    pub(super) fn new(init: &Init<'_, Mana>, user: &User<'_, Mana>) -> Result<Self> {
+        let parents = engine::parents(user.device, init)?;
+        let depths = engine::depths(&user.device.limits, &init.capacity)?;
+        match init.kind {
+            Kind::Rc => Self::reliable(init, user, parents, depths),
+            _ => Self::unreliable(init, user, parents, depths),
+        }
+    }
+
+    fn reliable(
+        init: &Init<'_, Mana>,
+        user: &User<'_, Mana>,
+        parents: Parents,
+        depths: Depths,
+    ) -> Result<Self> {
+        let mana = user.device;
+        let request: RcRequest = user.udata.read(offset_of!(RcRequest, mmq_address))?;
+        if request.flags & !(RcRequest::FIXED_WQES | RcRequest::MMQ) != 0 {
+            return Err(EOPNOTSUPP);
+        }
+        let has_mmq = request.flags & RcRequest::MMQ != 0;
+        let (flags, wqe_units) = match request.flags & RcRequest::FIXED_WQES {
+            0 => (0, 0),
+            _ => engine::fixed_wqes(&mana.limits, &depths),
+        };
+
+        let ring = |index: usize| Some((request.addresses[index], request.sizes[index]));
+        let mmq = has_mmq.then_some((request.mmq_address, request.mmq_size));
+        let plans = [ring(0), ring(1), mmq, ring(2), ring(3)];
+        let rings = Rings::new(plans, |(address, size)| user_ring(mana, address, size))?;
+        let created = mana.gdma.call(&CreateRcQp {
+            parents,
+            regions: rings.handles(),
+            reserved: [0; 2],
+            flags: flags | (u64::from(!has_mmq) * CreateRcQp::NO_MMQ),
+            doorbell: user.context.doorbell_page(),
+            depths,
+            wqe_units,
+        })?;
+        let (adapter, qp) = (parents.adapter, created.qp);
+        let object = KBox::new(rings.consumed(mana, DestroyQp { adapter, qp }), GFP_KERNEL)?;
+
+        let [send, responses, mmq, reads, receive, _] = created.ids;
+        let all = [
+            send,
+            responses,
+            reads,
+            receive,
+            if has_mmq { mmq } else { send },
+        ];
+        let (handle, ids) = (Handle { adapter, qp }, Ids { send, receive });
+        let engine = EngineQp::new::<CreateRcQp>(mana, init, handle, ids, &all)?;
+        user.udata.respond(&RcResponse {
+            ids: [send, responses, reads, receive],
+            mmq_id: if has_mmq { mmq } else { QueueId(0) },
+            reserved: 0,
+        })?;
+        Ok(Self {
+            engine,
+            _object: object,
+        })
+    }
+
+    fn unreliable(
+        init: &Init<'_, Mana>,
+        user: &User<'_, Mana>,
+        parents: Parents,
+        depths: Depths,
+    ) -> Result<Self> {
+        let mana = user.device;
+        let request: UcRequest = user.udata.read(size_of::<UcRequest>())?;
+        if request.flags != 0 {
+            return Err(EOPNOTSUPP);
+        }
+        let plans = [0, 1, 2].map(|index| Some((request.addresses[index], request.sizes[index])));
+        let rings = Rings::new(plans, |(address, size)| user_ring(mana, address, size))?;
+        let created = mana.gdma.call(&CreateUcQp {
+            parents,
+            regions: rings.handles(),
+            flags: 0,
+            doorbell: user.context.doorbell_page(),
+            depths,
+            reserved: 0,
+        })?;
+        let (adapter, qp) = (parents.adapter, created.qp);
+        let object = KBox::new(rings.consumed(mana, DestroyQp { adapter, qp }), GFP_KERNEL)?;
+
+        let [send, receive, mmq, _] = created.ids;
+        let all = [send, receive, mmq];
+        let (handle, ids) = (Handle { adapter, qp }, Ids { send, receive });
+        let engine = EngineQp::new::<CreateUcQp>(mana, init, handle, ids, &all)?;
+        user.udata.respond(&UcResponse {
+            ids: all,
+            reserved: 0,
+        })?;
+        Ok(Self {
+            engine,
+            _object: object,
+        })
+    }
+}

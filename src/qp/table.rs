@@ -1,0 +1,116 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The QPs of an adapter, by the names that the device knows them under.
+
+use super::{engine::Handle, Queues};
+use gdma::eq::FatalHandler;
+use kernel::{
+    prelude::*,
+    rbtree::{RBTree, RBTreeNode},
+    sync::{new_mutex, new_spinlock_irq, Arc, Mutex, SpinLockIrq},
+};
+use mana_hw::id::{QueueGroup, QueueId};
+use rdma::{event::QpEvents, qp::State};
+
+struct Entry {
+    events: QpEvents,
+    had_fatal_event: bool,
+}
+
+#[pin_data]
+pub(crate) struct QpTable {
+    /// Events name a QP's receive queues. Its send queues are here only to be known as taken.
+    #[pin]
+    entries: SpinLockIrq<RBTree<QueueGroup, Option<Entry>>>,
+    #[pin]
+    gsi: Mutex<Option<(Handle, Arc<Queues>)>>,
+}
+
+impl QpTable {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        let table = pin_init!(Self {
+            entries <- new_spinlock_irq!(RBTree::new()),
+            gsi <- new_mutex!(None),
+        });
+        Arc::pin_init(table, GFP_KERNEL)
+    }
+
+    /// Lists a QP under the names of its send and receive queues. `EEXIST` if either is taken.
+    pub(super) fn insert(
+        self: &Arc<Self>,
+        groups: [QueueGroup; 2],
+        events: QpEvents,
+    ) -> Result<Listing> {
+        let entry = Entry {
+            events,
+            had_fatal_event: false,
+        };
+        let send = RBTreeNode::new(groups[0], None, GFP_KERNEL)?;
+        let receive = RBTreeNode::new(groups[1], Some(entry), GFP_KERNEL)?;
+        let mut entries = self.entries.lock();
+        if groups.iter().any(|group| entries.get(group).is_some()) {
+            return Err(EEXIST);
+        }
+        entries.insert(send);
+        entries.insert(receive);
+        Ok(Listing {
+            table: self.clone(),
+            groups,
+        })
+    }
+
+    /// Fails the GSI QP, and so all that is or will be posted to it.
+    ///
+    /// Removal waits for management datagrams to complete, and their sender never drains its QP. A
+    /// device that is being serviced completes none.
+    pub(crate) fn stop_gsi(&self) {
+        if let Some((handle, queues)) = &*self.gsi.lock() {
+            // The error is logged, and the flush is needed most when firmware is dead.
+            let _ = queues.gdma.call(&handle.move_to(State::Error));
+            queues.fail();
+        }
+    }
+}
+
+impl FatalHandler for QpTable {
+    fn qp_failed(&self, qp: QueueId) {
+        let events = match self.entries.lock().get_mut(&QueueGroup::of_receive(qp)) {
+            Some(Some(entry)) if qp.is_valid() => {
+                entry.had_fatal_event = true;
+                entry.events.clone()
+            }
+            _ => return,
+        };
+        events.fatal();
+    }
+}
+
+/// A QP's place in the table.
+pub(super) struct Listing {
+    table: Arc<QpTable>,
+    groups: [QueueGroup; 2],
+}
+
+impl Listing {
+    /// Runs `access` on the record of whether the QP had a fatal event.
+    pub(super) fn fatal_event<T>(&self, access: impl FnOnce(&mut bool) -> T) -> Option<T> {
+        let mut entries = self.table.entries.lock();
+        Some(access(
+            &mut entries.get_mut(&self.groups[1])?.as_mut()?.had_fatal_event,
+        ))
+    }
+
+    /// Names the GSI QP, or says that it is going.
+    pub(super) fn set_gsi(&self, gsi: Option<(Handle, Arc<Queues>)>) {
+        *self.table.gsi.lock() = gsi;
+    }
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        let mut entries = self.table.entries.lock();
+        for group in &self.groups {
+            entries.remove(group);
+        }
+    }
+}
