@@ -212,3 +212,29 @@ impl Device {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_command_is_answered_with_its_cause() {
+        let mut device = Device::new([2; 6]);
+        for (line, cause) in [
+            ("", "the commands are"),
+            ("set ports 0", "ports takes 1 to 8"),
+            ("set prots 1", "no setting 'prots'"),
+            ("set features -1", "not a 32-bit number"),
+            ("fault CREATE_PD 0 drop", "counted from 1"),
+            ("fault MAKE_PD 1 drop", "no command 'MAKE_PD'"),
+            ("fault any 1 patch 32 xyz", "not hex"),
+            ("qp-error 16 5", "no such QP"),
+            ("cqe 1 16 sq 00", "no such CQ"),
+            ("service reset", "has not set up"),
+        ] {
+            let error = device.control(&Vec::from_iter(line.split_whitespace())).unwrap_err();
+            assert!(error.contains(cause), "{line}: {error}");
+        }
+        assert!(device.faults.is_empty() && !device.bus.resetting);
+    }
+}

@@ -7,6 +7,8 @@ mod adapter;
 mod gdma;
 mod memory;
 mod qp;
+#[cfg(test)]
+mod tests;
 mod vport;
 
 use crate::bytes::{Fields, is_zero};
