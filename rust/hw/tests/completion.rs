@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Reading, arming and moderating a completion queue.
+
+mod rig;
+
+use mana_hw::{
+    id::{QueueGroup, QueueId},
+    moderation::Moderation,
+};
+use rig::*;
+use std::collections::VecDeque;
+
+const ENTRIES: u32 = 64;
+
+fn group(id: u32) -> QueueGroup {
+    QueueGroup::of_receive(QueueId(id))
+}
+
+#[test]
+fn an_armed_ring_never_sleeps_through_an_entry() {
+    for_seeds(100, |rng| {
+        let (mut cq, bells) = (Cq::new(ENTRIES), Bells::default());
+        // The device's side: the latest index, unwrapped, and whether it is armed.
+        let (mut index, mut armed) = (ENTRIES - 1, false);
+        // How many entries there were when the consumer asked for an event that has not come.
+        let mut waiting_since = None;
+        let (mut head, arm_rate) = (ENTRIES, rng.choice([3, 30, 3000]).unwrap());
+        for _ in 0..5000 {
+            if rng.u32(..arm_rate) == 0 {
+                cq.ring.arm(&bells);
+                waiting_since = Some(cq.produced);
+            } else if rng.bool() && cq.produced - head < ENTRIES {
+                cq.produce(RQ, [0; 5]);
+            } else {
+                while rng.u8(..3) != 0 && cq.ring.peek().is_some() {
+                    cq.ring.advance();
+                    head += 1;
+                }
+                cq.ring.keep_pace(&bells);
+            }
+            for (_, _, position) in bells.take() {
+                let step = position.wrapping_sub(index) % (8 * ENTRIES);
+                assert!((1..=4 * ENTRIES).contains(&step), "a step of {step}");
+                (index, armed) = (index + step, position >> 31 != 0);
+                assert!(index <= cq.produced);
+            }
+            if armed && cq.produced > index {
+                (armed, waiting_since) = (false, None);
+            }
+            assert!(waiting_since.is_none_or(|count| armed && count == cq.produced));
+        }
+        assert!(!cq.ring.is_overrun());
+    });
+}
+
+#[test]
+fn discarding_keeps_the_other_entries_in_order() {
+    for_seeds(100, |rng| {
+        let (mut cq, bells, mut expected) = (Cq::new(ENTRIES), Bells::default(), VecDeque::new());
+        for _ in 0..100 {
+            for _ in 0..rng.usize(..=ENTRIES as usize - expected.len()) {
+                let id = rng.u32(1..9) * 4;
+                cq.produce(id, [0; 5]);
+                expected.push_back(group(id));
+            }
+            let gone = [group(rng.u32(1..9) * 4), group(rng.u32(1..9) * 4)];
+            cq.ring.discard(&bells, gone);
+            expected.retain(|entry| !gone.contains(entry));
+            for _ in 0..rng.usize(..=expected.len()) {
+                assert_eq!(cq.ring.peek().map(|cqe| cqe.group()), expected.pop_front());
+                cq.ring.advance();
+            }
+            assert_eq!(cq.ring.peek().is_some(), !expected.is_empty());
+        }
+    });
+}
+
+#[test]
+fn an_overrun_ring_stays_empty() {
+    let mut cq = Cq::new(ENTRIES);
+    (0..=ENTRIES).for_each(|_| cq.produce(RQ, [0; 5]));
+    assert!(cq.ring.peek().is_none() && cq.ring.is_overrun());
+    // Now the owner bits have come round.
+    (0..7 * ENTRIES).for_each(|_| cq.produce(RQ, [0; 5]));
+    assert!(cq.ring.peek().is_none());
+}
+
+fn holds(mut moderation: Moderation, batch: u32) -> usize {
+    let arms = (0..1000).filter_map(|_| {
+        moderation.polled(batch);
+        moderation.hold()
+    });
+    arms.count()
+}
+
+#[test]
+fn moderation_holds_only_while_that_gathers_completions() {
+    assert_eq!(holds(Moderation::new(16, 32), 8), 1000);
+    assert!((1..50).contains(&holds(Moderation::new(16, 32), 1)));
+    for off in [
+        Moderation::default(),
+        Moderation::new(1, 32),
+        Moderation::new(16, 0),
+    ] {
+        assert_eq!(holds(off, 8), 0);
+    }
+}

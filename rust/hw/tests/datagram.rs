@@ -1,0 +1,173 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Datagram sends, and the receive queue.
+
+mod rig;
+
+use mana_hw::{
+    queues::{datagram::Destination, Extra, Opcode, PostError, Sender},
+    ring::Register,
+    status::VendorError,
+};
+use rig::*;
+use std::collections::VecDeque;
+
+fn send(rig: &mut Rig, id: u64, signalled: bool, count: u32) -> Result<(), PostError> {
+    let to = Destination {
+        route: 0xa000,
+        qp: 0x44,
+        qkey: 0x1234,
+    };
+    match rig.work.sender() {
+        Sender::Datagram(queue) => queue.post(id, flags(signalled, false), to, sges(id, count, 8)),
+        Sender::Flushing(log) => log.post_flushed(id, Opcode::Send),
+        _ => Err(PostError::Invalid),
+    }
+}
+
+#[test]
+fn a_full_queue_overwrites_nothing_and_only_signalled_sends_complete() {
+    for_seeds(200, |rng| {
+        let (depth, max_sges) = (rng.u32(1..130), rng.u32(0..=29));
+        let (mut rig, reports_unsignalled) =
+            (Rig::new(false, depth, max_sges, MASK - 9), rng.bool());
+        let (mut id, mut position, mut expected, mut completed) = (0, 0, Vec::new(), Vec::new());
+        for _ in 0..5 {
+            let mut posted = VecDeque::new();
+            for left in (0..depth).rev() {
+                let (signalled, count) =
+                    (left == 0 || rng.u8(..8) == 0, max_sges.min(rng.u32(..60)));
+                send(&mut rig, id, signalled, count).unwrap();
+                posted.push_back((id, signalled, count));
+                expected.extend(signalled.then_some(id));
+                id += 1;
+            }
+            assert_eq!(send(&mut rig, id, true, 0), Err(PostError::Full));
+
+            for (id, signalled, count) in posted {
+                let word = |index| rig.sq.word(position, index);
+                assert_eq!(word(1), 0x0100_0e00 | (count.max(1) + 1));
+                assert_eq!(
+                    word(2),
+                    (MASK - 9 + id as u32) << 8 | u32::from(signalled) << 6
+                );
+                assert_eq!(
+                    [3, 4, 8, 10, 11].map(word),
+                    [0x44, 0x1234, 0xa000, 0x55, 48]
+                );
+                for index in 0..count {
+                    assert_eq!(word(12 + 4 * index), (id as u32) << 8 | index);
+                }
+                if signalled || reports_unsignalled {
+                    rig.cq.produce(SQ, [1, position, 0, 0, 0]);
+                }
+                position += (48 + 16 * count.max(1)).next_multiple_of(32);
+            }
+            completed.extend(rig.drain(rng.usize(1..20)).iter().map(|done| done.wr_id));
+        }
+        assert_eq!(completed, expected);
+    });
+}
+
+#[test]
+fn an_entry_for_no_outstanding_send_completes_nothing() {
+    let mut rig = Rig::new(false, 4, 1, 0);
+    send(&mut rig, 1, true, 1).unwrap();
+    for position in [64, 4096, 0u32.wrapping_sub(64)] {
+        rig.cq.produce(SQ, [1, position, 0, 0, 0]);
+    }
+    assert_eq!(rig.drain(4), []);
+}
+
+#[test]
+fn a_failed_send_completes_even_if_unsignalled() {
+    let mut rig = Rig::new(false, 4, 1, 0);
+    send(&mut rig, 1, false, 1).unwrap();
+    rig.cq.produce(SQ, [1 | 0x108 << 8, 0, 0, 0, 0]);
+    assert_eq!(rig.drain(4)[0].error, Some(VendorError(0x108)));
+}
+
+#[test]
+fn receives_carry_what_their_entries_say() {
+    let cases = [
+        (false, 1, Opcode::Receive, Extra::None, Some(0x21)),
+        (false, 2, Opcode::Receive, Extra::Immediate(7), Some(0x21)),
+        (true, 3, Opcode::Receive, Extra::None, None),
+        (true, 4, Opcode::Receive, Extra::Immediate(7), None),
+        (true, 5, Opcode::Receive, Extra::Invalidated(7), None),
+        (true, 6, Opcode::ReceiveWrite, Extra::Immediate(7), None),
+    ];
+    for (connected, kind, opcode, extra, source) in cases {
+        let mut rig = Rig::new(connected, 4, 2, 0);
+        rig.work.post_receive(5, sges(5, 2, 100)).unwrap();
+        rig.work.post_receive(6, sges(6, 0, 0)).unwrap();
+        assert_eq!(
+            [1, 4, 8, 17, 20].map(|word| rig.rq.word(0, word)),
+            [0x202, 0x500, 0x501, 0x201, 1]
+        );
+        // The first names the wrong receive.
+        for position in [64, 0] {
+            rig.cq.produce(RQ, [kind, 150, 0x21, 7, position]);
+        }
+        let [done] = rig.drain(4)[..] else {
+            panic!("not one completion");
+        };
+        assert_eq!((done.wr_id, done.length, done.error), (5, 150, None));
+        assert_eq!(
+            (done.opcode, done.extra, done.source),
+            (opcode, extra, source)
+        );
+    }
+}
+
+#[test]
+fn only_an_rc_receive_doorbell_counts_entries_and_at_most_255() {
+    let counted = vec![(255 << 24 | RQ, 255 * 32), (45 << 24 | RQ, 300 * 32)];
+    for (connected, expected) in [(true, counted), (false, vec![(RQ, 300 * 32)])] {
+        let mut rig = Rig::new(connected, 300, 1, 0);
+        rig.bells.take();
+        (0..300).for_each(|id| rig.work.post_receive(id, sges(id, 1, 1)).unwrap());
+        rig.work.announce_receives();
+        let bells = expected
+            .into_iter()
+            .map(|(id, position)| (Register::Receive, id, position));
+        assert_eq!(rig.bells.take(), bells.collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_failed_qp_flushes_without_the_device_and_a_reset_starts_it_anew() {
+    let mut rig = Rig::new(false, 4, 1, 0);
+    send(&mut rig, 1, false, 1).unwrap();
+    rig.work.post_receive(3, sges(3, 1, 1)).unwrap();
+    rig.work.announce_sends();
+    rig.work.announce_receives();
+    rig.bells.take();
+
+    rig.work.fail();
+    send(&mut rig, 2, false, 1).unwrap();
+    rig.work.post_receive(4, sges(4, 1, 1)).unwrap();
+    rig.work.announce_sends();
+    rig.work.announce_receives();
+    assert_eq!(rig.bells.take(), []);
+    let flushed = rig
+        .drain(1)
+        .iter()
+        .map(|done| (done.wr_id, done.error))
+        .collect::<Vec<_>>();
+    assert_eq!(
+        flushed,
+        [1, 2, 3, 4].map(|id| (id, Some(VendorError::FLUSHED)))
+    );
+
+    rig.work.reset();
+    assert_eq!(send(&mut rig, 5, true, 1), Err(PostError::Invalid));
+    assert_eq!(
+        rig.work.post_receive(6, sges(6, 1, 1)),
+        Err(PostError::Invalid)
+    );
+    rig.work.start_receiving();
+    rig.work.post_receive(7, sges(7, 1, 1)).unwrap();
+    rig.work.announce_receives();
+    assert_eq!(rig.bells.take(), [(Register::Receive, RQ, 32)]);
+}

@@ -1,0 +1,256 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A QP and a CQ in plain memory, with the device's part left to the test.
+
+#![allow(dead_code, reason = "each test file uses a part of it")]
+
+use mana_hw::{
+    command::{adapter::Capabilities, queue::Depths},
+    completion::CompletionRing,
+    id::{CqId, Psn, QueueId},
+    key::MemoryKey,
+    limits::Limits,
+    queues::{
+        connected::{ConnectedQueue, Rings},
+        datagram::DatagramQueue,
+        Completion, Host, Log, Pending, ReceiveQueue, SendFlags, SendQueue, Sides, Sink,
+        WorkQueues,
+    },
+    ring::{Doorbells, Memory, Register, WorkRing},
+    wqe::{Sge, Sges},
+};
+use std::{cell::RefCell, convert::Infallible, rc::Rc};
+
+pub const MASK: u32 = (1 << 24) - 1;
+pub const MTU: u32 = 256;
+pub const BOTH: Sides = Sides {
+    send: true,
+    receive: true,
+};
+
+/// Queues as the last word of a CQE names them.
+pub const SQ: u32 = 1 << 24 | 8;
+pub const MMQ: u32 = SQ | 2;
+pub const RQ: u32 = 12;
+pub const READ_RQ: u32 = RQ | 1;
+
+/// Runs `case` with each of a fixed range of seeds, and names the one that fails.
+pub fn for_seeds(count: u64, case: impl Fn(&mut fastrand::Rng)) {
+    for seed in 0..count {
+        println!("seed {seed}");
+        case(&mut fastrand::Rng::with_seed(seed));
+    }
+}
+
+#[derive(Clone)]
+pub struct Ram(Rc<RefCell<Vec<u64>>>);
+
+impl Ram {
+    pub fn new(size: u32) -> Self {
+        Self(Rc::new(RefCell::new(vec![0; size as usize / 8])))
+    }
+
+    /// The 32-bit word `index` of the entry at `offset`.
+    pub fn word(&self, offset: u32, index: u32) -> u32 {
+        let [pair] = self.read(offset.wrapping_add(index / 2 * 8));
+        (pair >> (index % 2 * 32)) as u32
+    }
+}
+
+impl Memory for Ram {
+    fn size(&self) -> u32 {
+        self.0.borrow().len() as u32 * 8
+    }
+
+    fn write<const N: usize>(&self, offset: u32, words: [u64; N]) {
+        assert_eq!(offset as usize % (8 * N), 0);
+        let first = (offset % self.size()) as usize / 8;
+        self.0.borrow_mut()[first..first + N].copy_from_slice(&words);
+    }
+
+    fn read<const N: usize>(&self, offset: u32) -> [u64; N] {
+        assert_eq!(offset as usize % (8 * N), 0);
+        let first = (offset % self.size()) as usize / 8;
+        std::array::from_fn(|index| self.0.borrow()[first + index])
+    }
+
+    fn read_barrier(&self) {}
+}
+
+#[derive(Clone, Default)]
+pub struct Bells(Rc<RefCell<Vec<(Register, u32, u32)>>>);
+
+impl Bells {
+    /// The register and both words of each doorbell since the last call.
+    pub fn take(&self) -> Vec<(Register, u32, u32)> {
+        self.0.take()
+    }
+}
+
+impl Doorbells for Bells {
+    fn write(&self, register: Register, value: u64) {
+        self.0
+            .borrow_mut()
+            .push((register, value as u32, (value >> 32) as u32));
+    }
+}
+
+pub enum Plain {}
+
+impl Host for Plain {
+    type Memory = Ram;
+    type Doorbells = Bells;
+    type Storage = Vec<Pending>;
+}
+
+struct Array(Vec<Completion>, usize);
+
+impl Sink for Array {
+    fn has_room(&self) -> bool {
+        self.0.len() < self.1
+    }
+
+    fn push(&mut self, completion: Completion) {
+        assert!(self.has_room());
+        self.0.push(completion);
+    }
+}
+
+pub struct Cq {
+    pub ring: CompletionRing<Ram>,
+    memory: Ram,
+    /// The index of the next entry that the device writes.
+    pub produced: u32,
+}
+
+impl Cq {
+    pub fn new(entries: u32) -> Self {
+        let memory = Ram::new(entries * 64);
+        Self {
+            ring: CompletionRing::new(memory.clone(), CqId(5)),
+            memory,
+            produced: entries,
+        }
+    }
+
+    pub fn produce(&mut self, queue: u32, words: [u32; 5]) {
+        let owner = self.produced / self.ring.entries() % 8;
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let [a, b, c, d, e] = words;
+        let trailer = pair(0, queue | owner << 29);
+        let entry = [pair(a, b), pair(c, d), e.into(), 0, 0, 0, 0, trailer];
+        self.memory.write(self.produced.wrapping_mul(64), entry);
+        self.produced = self.produced.wrapping_add(1);
+    }
+}
+
+pub fn limits() -> Limits {
+    let capabilities = Capabilities {
+        requester_sq_bytes: 1 << 24,
+        requester_rq_bytes: 1 << 24,
+        send_sges: 30,
+        receive_sges: 15,
+        features: 1 << 8,
+        ..Capabilities::default()
+    };
+    Limits::rdma(&capabilities, false)
+}
+
+pub fn flags(signalled: bool, fence: bool) -> SendFlags {
+    SendFlags {
+        signalled,
+        fence,
+        solicited: false,
+    }
+}
+
+/// `count` SGEs of `length` bytes each, whose addresses tell them apart.
+pub fn sges(tag: u64, count: u32, length: u32) -> impl Sges {
+    (0..count).map(move |index| Sge {
+        address: tag << 8 | u64::from(index),
+        key: MemoryKey(0x77),
+        length,
+    })
+}
+
+pub struct Rig {
+    pub work: WorkQueues<Plain>,
+    pub cq: Cq,
+    pub bells: Bells,
+    pub sq: Ram,
+    pub mmq: Ram,
+    pub read_rq: Ram,
+    pub rq: Ram,
+}
+
+impl Rig {
+    /// An RC or a UD QP that is ready to send from `psn` on.
+    pub fn new(connected: bool, depth: u32, max_sges: u32, psn: u32) -> Self {
+        let limits = limits();
+        let receive_sges = max_sges.min(limits.max_recv_sge);
+        let depths = Depths {
+            sends: depth,
+            receives: depth,
+            send_sges: max_sges,
+            receive_sges,
+        };
+        let [mut sq, _, mmq, read_rq, rq] = limits.connected_rings(&depths).unwrap().map(Ram::new);
+        let log = || Log::new(depth, |n| Ok::<_, Infallible>(vec![Pending::default(); n])).unwrap();
+        let ring = |memory: &Ram, id| WorkRing::new(memory.clone(), QueueId(id & MASK));
+        let send = if connected {
+            let rings = Rings {
+                send: ring(&sq, SQ),
+                management: ring(&mmq, MMQ),
+                read: ring(&read_rq, READ_RQ),
+            };
+            SendQueue::Connected(ConnectedQueue::new(rings, log(), max_sges, &limits))
+        } else {
+            sq = Ram::new(limits.datagram_rings(&depths).unwrap()[0]);
+            let key = MemoryKey(0x55);
+            SendQueue::Datagram(DatagramQueue::new(
+                ring(&sq, SQ),
+                log(),
+                max_sges,
+                key,
+                false,
+            ))
+        };
+        let receive = ReceiveQueue::new(ring(&rq, RQ), log(), receive_sges, connected);
+        let bells = Bells::default();
+        let mut work = WorkQueues::new(bells.clone(), send, receive);
+        work.start_receiving();
+        work.start_sending(Psn(psn), MTU);
+        Self {
+            work,
+            cq: Cq::new(1024),
+            bells,
+            sq,
+            mmq,
+            read_rq,
+            rq,
+        }
+    }
+
+    /// One poll with room for `room` completions.
+    pub fn poll(&mut self, room: usize) -> Vec<Completion> {
+        let mut out = Array(Vec::new(), room);
+        let mut budget = u32::MAX;
+        while out.has_room() {
+            let Some(cqe) = self.cq.ring.peek() else {
+                self.work.flush(BOTH, &mut out);
+                break;
+            };
+            self.work
+                .poll(&mut self.cq.ring, cqe, BOTH, &mut budget, &mut out);
+        }
+        out.0
+    }
+
+    /// Polls `room` at a time until nothing comes.
+    pub fn drain(&mut self, room: usize) -> Vec<Completion> {
+        std::iter::repeat_with(|| self.poll(room))
+            .take_while(|batch| !batch.is_empty())
+            .flatten()
+            .collect()
+    }
+}
