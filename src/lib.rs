@@ -21,15 +21,32 @@ mod wq;
 pub use mr::rights;
 
 use device::{Mana, Role};
-use kernel::{auxiliary, device::Core, prelude::*};
+use gdma::Leftovers;
+use kernel::{auxiliary, device::Core, driver, prelude::*, InPlaceModule, ModuleMetadata};
 use rdma::device::Registration;
 
-kernel::module_auxiliary_driver! {
-    type: Driver,
+module! {
+    type: Module,
     name: "mana_rdma",
     description: "RDMA driver for Microsoft Azure Network Adapters",
     license: "GPL v2",
     imports_ns: ["NET_MANA"],
+}
+
+#[pin_data]
+struct Module {
+    #[pin]
+    _driver: driver::Registration<auxiliary::Adapter<Driver>>,
+    _leftovers: Leftovers,
+}
+
+impl InPlaceModule for Module {
+    fn init(module: &'static ThisModule) -> impl PinInit<Self, Error> {
+        try_pin_init!(Self {
+            _leftovers: Leftovers::new()?,
+            _driver <- driver::Registration::new(Self::NAME, module),
+        })
+    }
 }
 
 kernel::auxiliary_device_table!(
@@ -53,7 +70,7 @@ impl auxiliary::Driver for Driver {
         device: &'bound auxiliary::Device<Core<'_>>,
         role: &'bound Role,
     ) -> impl PinInit<Self, Error> + 'bound {
-        Mana::register(kernel::module::this_module::<LocalModule>(), device, *role).map(Self)
+        Mana::register(kernel::module::this_module::<Module>(), device, *role).map(Self)
     }
 
     fn unbind<'bound>(_: &'bound auxiliary::Device<Core<'_>>, this: Pin<&Self>) {

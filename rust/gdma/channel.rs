@@ -22,9 +22,17 @@ impl Gdma {
     }
 
     /// Whether mana.ko has given up on the firmware, and is about to reset the function.
-    pub(crate) fn is_resetting(&self) -> bool {
+    fn is_resetting(&self) -> bool {
         // SAFETY: By the type invariant. mana.ko changes the field with plain stores.
         unsafe { (&raw const (*self.channel()).hwc_timeout).read_volatile() == 0 }
+    }
+
+    /// Whether mana.ko is about to tear the channel down, and with it all that firmware holds.
+    pub(crate) fn is_going_down(&self) -> bool {
+        // SAFETY: By the type invariant.
+        let teardown =
+            unsafe { (&raw const (*self.context()).mana_ib.rdma_teardown).read_volatile() };
+        teardown || self.is_resetting()
     }
 
     /// Sends `command` and waits for its reply.

@@ -2,7 +2,7 @@
 
 //! One of mana.ko's auxiliary devices.
 
-use crate::{bindings, object::Quarantine};
+use crate::{bindings, quarantine::Quarantine};
 use kernel::{
     auxiliary,
     device::{Bound, Device},
@@ -76,6 +76,7 @@ impl Gdma {
         let unbinding = init!(Unbinding { released });
         // INVARIANT: The device stays bound until its resources are released.
         devres::register(device.as_ref(), unbinding, GFP_KERNEL)?;
+        this.release_leftovers();
         Ok(this)
     }
 
@@ -137,7 +138,8 @@ impl Gdma {
 #[pinned_drop]
 impl PinnedDrop for Gdma {
     fn drop(self: Pin<&mut Self>) {
-        self.abandon_quarantine();
+        // Without memory for the record, the quarantine is leaked and says so.
+        let _ = self.leave_quarantine();
         self.released.complete_all();
     }
 }

@@ -17,9 +17,13 @@ pub mod fixture;
 mod layout;
 pub mod memory;
 pub mod object;
+mod quarantine;
 pub mod region;
 pub mod vport;
 
 pub use device::Gdma;
+pub use quarantine::Leftovers;
 
 use rdma_bindings as bindings;
+
+const __LOG_PREFIX: &[u8] = b"mana_rdma\0";
