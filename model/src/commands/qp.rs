@@ -172,7 +172,7 @@ pub fn create_rc(device: &mut Device, request: &Request) -> Outcome {
     require!(flags & MSN_IN_WQE == 0 || has(feature::MSN_IN_WQE), "feature 7 is off");
     if flags & FIXED_SIZE != 0 {
         let needed = 48 + 16 * body.le32(108);
-        require!(has(feature::POWER_OF_TWO_SQ), "feature 14 is off");
+        allow(has(feature::POWER_OF_TWO_SQ), "feature 14 is off")?;
         require!(size.is_power_of_two() && (needed..=512).contains(&size), "WQEs of {size} bytes");
         setup.fixed_size = Some(size);
     }
