@@ -113,7 +113,12 @@ impl qp::Operations<Mana> for Qp {
     }
 
     fn number(&self) -> u32 {
-        self.engine().map_or(0, EngineQp::number)
+        match &self.body {
+            Body::Kernel(qp) => qp.engine.number(),
+            Body::Program(qp) => qp.engine.number(),
+            Body::Raw(qp) => qp.number(),
+            Body::Rss(qp) => qp.number(),
+        }
     }
 
     fn modify(&self, mana: &Mana, change: &Change) -> Result {

@@ -108,6 +108,9 @@ impl<H: Handler> Entry<H> {
     }
 }
 
+/// A device's entry for each id that it has ever had.
+type Entries<H> = KVVec<Option<Pin<KBox<Entry<H>>>>>;
+
 /// One device's share of the table.
 ///
 /// # Invariants
@@ -118,7 +121,7 @@ impl<H: Handler> Entry<H> {
 pub struct CqTable<H: Handler> {
     slots: *const [Atomic<*mut bindings::gdma_queue>],
     #[pin]
-    entries: Mutex<KVVec<Option<Pin<KBox<Entry<H>>>>>>,
+    entries: Mutex<Entries<H>>,
     _owner: Arc<dyn Send + Sync>,
 }
 

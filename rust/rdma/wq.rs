@@ -33,18 +33,16 @@ impl<'a, P: Provider> Table<'a, P> {
     /// `raw` must be a table on a device of `P` that lasts for `'a`.
     pub(crate) unsafe fn new(raw: &'a bindings::ib_rwq_ind_table) -> Self {
         // SAFETY: A table has that many entries, and holds each of its queues.
-        Self(
-            unsafe { slice::from_raw_parts(raw.ind_tbl, 1 << raw.log_ind_tbl_size) },
-            PhantomData,
-        )
+        let entries = unsafe { slice::from_raw_parts(raw.ind_tbl, 1 << raw.log_ind_tbl_size) };
+        Self(entries, PhantomData)
     }
 
     /// Each entry's work queue, with the completion queue of that one.
     pub fn entries(&self) -> impl ExactSizeIterator<Item = (&'a P::Wq, &'a P::Cq)> + '_ {
-        // SAFETY: By the type invariant. A work queue holds its completion queue.
-        self.0
-            .iter()
-            .map(|&wq| unsafe { (Wq::<P>::data(wq), cq::from_raw::<P>((*wq).cq)) })
+        self.0.iter().map(|&wq| {
+            // SAFETY: By the type invariant. A work queue holds its completion queue.
+            unsafe { (Wq::<P>::data(wq), cq::from_raw::<P>((*wq).cq)) }
+        })
     }
 }
 

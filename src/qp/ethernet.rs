@@ -195,6 +195,11 @@ impl RawQp {
         Ok(Self { queue, port })
     }
 
+    /// The device has no number for it, but the core lists QPs by theirs.
+    pub(super) fn number(&self) -> u32 {
+        self.queue.id.0
+    }
+
     pub(super) fn port(&self) -> u32 {
         self.port.port
     }
@@ -265,6 +270,11 @@ impl RssQp {
             (entry.id, entry.cq_id) = (queue.id, queue.cq_id);
         }
         user.udata.respond(&response)
+    }
+
+    /// The id of its first receive queue, set apart from those of send queues.
+    pub(super) fn number(&self) -> u32 {
+        self.queues.first().map_or(0, |queue| queue.id.0 | 1 << 23)
     }
 
     pub(super) fn port(&self) -> u32 {
