@@ -51,6 +51,11 @@ class Suite:
         found = [row.split("|")[1].strip() for row in table.splitlines()]
         return sorted(found, key=lambda text: [*map(int, re.findall(r"\d+", text))], reverse=True)
 
+    def dependencies(self, package: str) -> list[str]:
+        """The packages on which `package` depends directly."""
+        listing = subprocess.check_output(self._run("apt-cache", "depends", package), text=True)
+        return re.findall(r"Depends: (\S+)", listing)
+
     def unpack(self, packages: Iterable[str], directory: Path) -> None:
         """Unpacks the files of `packages` (NAME or NAME=VERSION) into a cache directory."""
         inside = root.inner(directory)

@@ -38,7 +38,9 @@ def _mypy() -> Command:
 def _checkpatch(ignored: str, files: list[Path]) -> Command:
     script = root.inner(kernels.source()) / "scripts/checkpatch.pl"
     options = ["--no-tree", "--terse", "--show-types", "--strict", "--ignore", ignored]
-    return root.enter([script, *options, "--file", *files])
+    # It leaves a cache of names in its working directory.
+    paths = (root.SRC / file for file in files)
+    return root.enter([script, *options, "--file", *paths], cwd=Path("/tmp"))
 
 
 def _checkpatch_headers() -> Command:

@@ -3,6 +3,7 @@
 
 import functools
 import shutil
+import subprocess
 from pathlib import Path
 
 from . import kernels, root
@@ -88,6 +89,21 @@ def latest_rdma_core() -> Path:
         lambda directory: Suite(root.NEXT_SUITE).unpack(packages, directory),
     )
     return root.inner(directory) / "usr"
+
+
+@functools.cache
+def dpdk() -> Path:
+    """A /usr with dpdk-testpmd. Installing its package would bring in every DPDK driver."""
+
+    def unpack(directory: Path) -> None:
+        suite = Suite(root.SUITE)
+        libraries = {name for name in suite.dependencies("dpdk-dev") if name.startswith("librte-")}
+        # DPDK panics if it loads two copies of a library.
+        query = root.enter(["dpkg-query", "--show", "--showformat=${Package} "])
+        libraries -= set(subprocess.check_output(query, text=True).split())
+        suite.unpack(["dpdk-dev", "librte-mempool-ring25", *sorted(libraries)], directory)
+
+    return root.inner(cached(f"dpdk-{root.path().name}", unpack)) / "usr"
 
 
 @functools.cache
