@@ -224,11 +224,11 @@ static void reused_qp_id(struct vt *t)
 		vt_received(t, other, i, 8);
 	}
 	vt_settle();
+	vt_move(t, other, IB_QPS_RESET);
 	vt_destroy(t, end->qp);
 
 	end = vt_end(t, (struct vt_shape){ .cq = cq });
 	vt_figure(t, "reused", end->qp->qp_num == old_number);
-	vt_move(t, other, IB_QPS_RESET);
 	vt_connect(t, other, end);
 	vt_recv(t, end, NEW, 0, 8);
 	/* With no receive to meet it, an RC send stays pending. */

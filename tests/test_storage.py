@@ -1,0 +1,144 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The kernel's own NVMe/RDMA, NFS/RDMA and RDS, set up by the commands of docs/consumers.md."""
+
+import json
+import random
+import shutil
+
+import pytest
+
+from lab.consumers import NVME_DISK, counted, follow, nvme_disk, wait_until
+from lab.guest import Guest
+
+PAIRINGS = pytest.mark.parametrize("sides", ["rust-rust", "rust-rxe", "rxe-rust"])
+
+FIO = (
+    f"fio --output-format=json --filename={NVME_DISK} --direct=1 --ioengine=libaio --iodepth=32 "
+    "--rw=randwrite --verify=crc32c --verify_fatal=1 --verify_state_save=0"
+)
+CONTROLLER = "/sys/class/nvme/nvme0"
+MIB = 1 << 20
+
+
+def client_and_server(boot, sides: str) -> list[Guest]:
+    """Both pairings with Soft-RoCE share two VMs."""
+    if sides == "rxe-rust":
+        return boot("rust", "rxe")[::-1]
+    return boot(*sides.split("-"))
+
+
+def with_model(*guests: Guest) -> Guest:
+    return next(guest for guest in guests if guest.machine.model)
+
+
+def verified_bytes(output: str) -> list[int]:
+    jobs = json.loads(output[output.index("{") :])["jobs"]
+    assert [job["error"] for job in jobs] == [0] * len(jobs)
+    return [job["read"]["io_bytes"] for job in jobs]
+
+
+def verify_disk(host: Guest, sizes: dict[str, int]) -> None:
+    """Writes and reads back so many MiB, for each range of block sizes."""
+    jobs = [
+        f"--name={blocks} --stonewall --bsrange={blocks} --size={size}m --randseed={seed}"
+        for seed, (blocks, size) in enumerate(sizes.items())
+    ]
+    output = host.run(" ".join([FIO, *jobs]), timeout=300)
+    for verified, size in zip(verified_bytes(output), sizes.values(), strict=True):
+        assert verified > size * MIB // 2
+
+
+def completed_io(host: Guest) -> int:
+    statistics = host.run("cat /sys/block/nvme0n1/stat").split()
+    return int(statistics[0]) + int(statistics[4])
+
+
+def await_more_io(host: Guest) -> None:
+    stat = "read -ra stat </sys/block/nvme0n1/stat"
+    wait_until(host, f"{stat} && ((stat[0] + stat[4] > {completed_io(host) + 256}))")
+
+
+def interrupt_io(host: Guest, target: Guest) -> None:
+    """Resets the controller, then takes the target's port away and back, all under verified I/O."""
+    fio = host.start(
+        f"exec {FIO} --name=load --bsrange=4k-32k --size=16m --verify_backlog=64 --loops=10000"
+    )
+    await_more_io(host)
+    host.run("nvme reset /dev/nvme0")
+    await_more_io(host)
+
+    port = "cd /sys/kernel/config/nvmet/ports/1/subsystems"
+    target.run(f"{port} && rm demo")
+    wait_until(host, f"[ $(<{CONTROLLER}/state) = connecting ]")
+    target.run(f"{port} && ln -s ../../../subsystems/demo .")
+    wait_until(host, f"[ $(<{CONTROLLER}/state) = live ]")
+    await_more_io(host)
+
+    assert fio.status is None, fio.output
+    fio.kill(2)
+    assert verified_bytes(fio.wait(check=False))[0] > 0
+
+
+@PAIRINGS
+def test_nvme(boot, sides):
+    host, target = client_and_server(boot, sides)
+    with nvme_disk(host, target):
+        assert host.run("cat /sys/block/nvme0n1/queue/max_hw_sectors_kb").strip() == "1024"
+        verify_disk(host, {"4k-4k": 1, "8k-512k": 8, "1m-1m": 32})
+        interrupt_io(host, target)
+
+
+def start_nfs_server(server: Guest) -> None:
+    """What systemd does for nfs-kernel-server. nfsdcld spares the wait for earlier clients."""
+    server.run(
+        "set -e; modprobe nfsd; mount -t nfsd nfsd /proc/fs/nfsd; "
+        "mkdir -p /run/rpc_pipefs /tmp/export; mount -t rpc_pipefs rpc_pipefs /run/rpc_pipefs"
+    )
+    server.start("exec nfsdcld --foreground --pipefsdir /run/rpc_pipefs --storagedir /tmp/nfsdcld")
+    server.start("exec rpc.mountd --foreground --no-nfs-version 2 --no-nfs-version 3")
+    wait_until(server, "[ -e /tmp/nfsdcld/main.sqlite ]")
+    server.run("rpc.nfsd --no-nfs-version 3 2")
+
+
+def stop_nfs_server(server: Guest) -> None:
+    server.run("exportfs -ua && rpc.nfsd 0")
+    server.end_jobs()
+    server.run("umount /proc/fs/nfsd /run/rpc_pipefs && rm -r /tmp/export /tmp/nfsdcld")
+
+
+@PAIRINGS
+def test_nfs(boot, sides):
+    client, server = client_and_server(boot, sides)
+    sizes = [1, 1023, 4096, 4097, 65537, MIB, MIB + 1, 64 * MIB]
+    share = client.machine.link.share / "nfs"
+    share.mkdir()
+    for size in sizes:
+        (share / str(size)).write_bytes(random.Random(size).randbytes(size))
+
+    start_nfs_server(server)
+    follow(server, "Export a directory", client=client.address, directory="/tmp/export")
+    follow(client, "Mount the directory", server=server.address)
+    assert "proto=rdma" in client.run("grep /srv/demo /proc/mounts")
+    with counted(with_model(client, server)) as moved:
+        client.run("cp /share/nfs/* /srv/demo && umount /srv/demo", timeout=300)
+        server.run("diff -r /share/nfs /tmp/export")
+        # A new mount has nothing in its cache.
+        follow(client, "Mount the directory", server=server.address)
+        client.run("diff -r /share/nfs /srv/demo && umount /srv/demo", timeout=300)
+    assert min(moved["tx_packets"], moved["rx_packets"]) > sum(sizes) // 4096
+    stop_nfs_server(server)
+    shutil.rmtree(share)
+
+
+@pytest.mark.parametrize("peer", ["rust", "rxe"])
+def test_rds(boot, peer):
+    # RDS keeps its connections until it is unloaded, which can crash Linux 7.3 on any provider.
+    guests = boot("rust", peer, fresh=True)
+    for guest in guests:
+        follow(guest, "Load the transport")
+        guest.start(f"exec rds-echo {guest.address}").expect("listening")
+    for client, server in (guests, guests[::-1]):
+        with counted(guests[0]) as moved:
+            output = client.run(f"rds-echo {client.address} {server.address}")
+        assert output == "98 datagrams and 7 regions verified\n"
+        assert moved["rx_packets"] > 98
