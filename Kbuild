@@ -36,6 +36,7 @@ $(eval $(call crate,$(suites),mana_rdma_kunit,$(bindings) $(hw) $(rdma) $(gdma) 
 
 ifeq ($(MANA_RDMA_KUNIT),1)
 RUSTFLAGS_$(gdma) += --cfg MANA_RDMA_KUNIT
+ccflags-y += -DMANA_RDMA_KUNIT
 endif
 
 # Kbuild has no bindgen rule for external modules. libclang needs only the flags that decide what
@@ -50,9 +51,10 @@ quiet_cmd_bindgen = BINDGEN $@
 	-o $@ -- $(bindgen-cflags)
 
 targets += rust/bindings/generated.rs
-$(obj)/rust/bindings/generated.rs: $(src)/include/bindings.h $(src)/rust/bindings/parameters FORCE
+generated := $(obj)/rust/bindings/generated.rs
+$(generated): $(src)/include/bindings.h $(src)/rust/bindings/parameters FORCE
 	$(call if_changed_dep,bindgen)
 
-$(obj)/$(bindings): $(obj)/rust/bindings/generated.rs
-$(obj)/$(bindings): private export GENERATED_BINDINGS := $(abspath $(obj))/rust/bindings/generated.rs
+$(obj)/$(bindings): $(generated)
+$(obj)/$(bindings): private export GENERATED_BINDINGS := $(abspath $(generated))
 $(obj)/$(bindings): private rust_allowed_features := cfi_encoding

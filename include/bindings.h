@@ -45,6 +45,10 @@ unsigned long rdma_helper_umem_offset(struct ib_umem *umem, unsigned long page_s
 void rdma_helper_umem_iter_start(struct ib_block_iter *iter, struct ib_umem *umem,
 				 unsigned long page_size);
 
+#ifdef MANA_RDMA_KUNIT
+u32 rdma_helper_inc_rkey(u32 key);
+#endif
+
 u16 rdma_helper_udp_sport(u32 flow_label);
 u32 rdma_helper_flow_label(u32 local_qpn, u32 remote_qpn);
 enum rdma_network_type rdma_helper_gid_network(const struct ib_gid_attr *attr);

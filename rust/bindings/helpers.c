@@ -53,6 +53,13 @@ void rdma_helper_umem_iter_start(struct ib_block_iter *iter, struct ib_umem *ume
 	__rdma_umem_block_iter_start(iter, umem, page_size);
 }
 
+#ifdef MANA_RDMA_KUNIT
+u32 rdma_helper_inc_rkey(u32 key)
+{
+	return ib_inc_rkey(key);
+}
+#endif
+
 u16 rdma_helper_udp_sport(u32 flow_label)
 {
 	return rdma_flow_label_to_udp_sport(flow_label);

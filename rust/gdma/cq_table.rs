@@ -16,7 +16,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, Full, Relaxed},
-        new_mutex, new_spinlock_irq, rcu, Arc, Mutex, SpinLockIrq,
+        rcu, static_lock_class, Arc, LockClassKey, Mutex, SpinLockIrq,
     },
     types::Opaque,
 };
@@ -33,6 +33,18 @@ static VACANT: u8 = 0;
 
 fn vacant() -> *mut c_void {
     (&raw const VACANT).cast_mut().cast()
+}
+
+/// The lock classes of an entry and of a table.
+///
+/// lockdep wants a class to have one name at one address. Generic code would get a copy of the
+/// name in each crate that uses it.
+#[inline(never)]
+fn lock_classes() -> [(&'static CStr, Pin<&'static LockClassKey>); 2] {
+    [
+        (c"mana_rdma CQ entry", static_lock_class!()),
+        (c"mana_rdma CQ table", static_lock_class!()),
+    ]
 }
 
 /// The fields that only a CQ has.
@@ -74,6 +86,7 @@ unsafe impl<H: Handler> Send for Entry<H> {}
 
 impl<H: Handler> Entry<H> {
     fn new(id: CqId) -> impl PinInit<Self> {
+        let [(name, class), _] = lock_classes();
         pin_init!(Self {
             // SAFETY: `queue` is writable, and zeroes are valid for all of it.
             queue <- Opaque::ffi_init(|queue: *mut bindings::gdma_queue| unsafe {
@@ -81,7 +94,7 @@ impl<H: Handler> Entry<H> {
                 ((*queue).type_, (*queue).id) = (bindings::GDMA_CQ, id.0);
                 (*cq_part(queue)).callback = Some(Self::on_event);
             }),
-            handler <- new_spinlock_irq!(None),
+            handler <- SpinLockIrq::new(None, name, class),
         })
     }
 
@@ -158,9 +171,10 @@ impl<H: Handler> CqTable<H> {
         for _ in 0..count {
             entries.push(None, GFP_KERNEL)?;
         }
+        let [_, (name, class)] = lock_classes();
         let table = pin_init!(Self {
             slots: ptr::slice_from_raw_parts(first.cast_const().cast(), count),
-            entries <- new_mutex!(entries),
+            entries <- Mutex::new(entries, name, class),
             _owner: owner,
         });
         Arc::pin_init(table, GFP_KERNEL)

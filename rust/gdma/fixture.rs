@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! mana.ko's side of the CQ table, for the KUnit suites. Only the test build has it.
+//! What the KUnit suites need of C: mana.ko's side of the CQ table, and the rotation of keys.
+//!
+//! Only the test build has it.
 
 use crate::{
     bindings,
@@ -15,7 +17,13 @@ use kernel::{
     },
     types::Opaque,
 };
-use mana_hw::id::CqId;
+use mana_hw::{id::CqId, key::MemoryKey};
+
+/// The key after `key`, as a consumer computes it.
+pub fn next_key(key: MemoryKey) -> MemoryKey {
+    // SAFETY: It only computes.
+    MemoryKey(unsafe { bindings::rdma_helper_inc_rkey(key.0) })
+}
 
 /// How many slots the table has.
 pub const SLOTS: usize = 8;
