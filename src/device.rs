@@ -49,9 +49,10 @@ impl Mana {
             Role::Ethernet => Limits::ethernet(&gdma.call(&QueryResources {})?),
         };
         let is_rdma = role == Role::Rdma;
-        let ports = match is_rdma && !limits.has(Feature::MultiplePorts) {
-            true => 1,
-            false => gdma.ports(),
+        let ports = if is_rdma && !limits.has(Feature::MultiplePorts) {
+            1
+        } else {
+            gdma.ports()
         };
         let guid = gdma.netdev(1).ok_or(ENODEV)?.guid();
         let config = Config {

@@ -79,9 +79,10 @@ impl Mr {
         rights: Rights,
     ) -> Result<Self> {
         let region = Region::user(&mana.gdma, umem, mana.limits.page_size_cap, iova)?;
-        let kind = match access.contains(Access::ZERO_BASED) {
-            true => MrKind::ZeroBased(region.handle(), rights),
-            false => MrKind::Virtual(region.handle(), iova, rights),
+        let kind = if access.contains(Access::ZERO_BASED) {
+            MrKind::ZeroBased(region.handle(), rights)
+        } else {
+            MrKind::Virtual(region.handle(), iova, rights)
         };
         let pinned = |_umem| Backing::Pinned { _umem };
         Self::create(mana, pd, kind, || {

@@ -60,7 +60,9 @@ same! { size_of::<RequestHeader>();
 }
 
 same! { size_of::<ReplyHeader>();
-    Resources = gdma_query_max_resources_resp { completion_queues = max_cq, memory_regions = max_mst }
+    Resources = gdma_query_max_resources_resp {
+        completion_queues = max_cq, memory_regions = max_mst
+    }
     CreatedPd = gdma_create_pd_resp { number = pd_id }
     CreatedMr = gdma_create_mr_response { lkey = lkey, rkey = rkey }
     CreatedWq = mana_create_wqobj_resp { cq_id = cq_id, wq = wq_obj }

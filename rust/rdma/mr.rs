@@ -10,6 +10,7 @@ use crate::{
 };
 use core::ops::BitOr;
 use kernel::{
+    error::from_result,
     prelude::*,
     sync::atomic::{Atomic, Relaxed},
 };
@@ -315,13 +316,13 @@ unsafe extern "C" fn dereg_mr<P: Provider>(
 ) -> c_int {
     // SAFETY: The core passes null or valid udata, and a region that nothing else uses during
     // the call, or after its success.
-    errno(unsafe {
-        no_udata(udata)
-            .and_then(|()| match udata::is_from_live_program(udata) {
-                true => (*Mr::<P>::slot(raw)).data.revoke(),
-                false => Ok(()),
-            })
-            .map(|()| Mr::<P>::free(raw))
+    from_result(|| unsafe {
+        no_udata(udata)?;
+        if udata::is_from_live_program(udata) {
+            (*Mr::<P>::slot(raw)).data.revoke()?;
+        }
+        Mr::<P>::free(raw);
+        Ok(0)
     })
 }
 

@@ -249,9 +249,10 @@ unsafe extern "C" fn query_qp<P: Provider>(
     qp.capacity.write(&mut attr.cap);
     qp.capacity.write(&mut init.cap);
     init.port_num = attr.port_num;
-    init.sq_sig_type = match qp.signal_all {
-        true => bindings::IB_SIGNAL_ALL_WR,
-        false => bindings::IB_SIGNAL_REQ_WR,
+    init.sq_sig_type = if qp.signal_all {
+        bindings::IB_SIGNAL_ALL_WR
+    } else {
+        bindings::IB_SIGNAL_REQ_WR
     };
     0
 }

@@ -155,9 +155,10 @@ impl KernelQp {
         let doorbells = KernelDoorbells::new(&mana.gdma)?;
         let receive_log = log(depths.receives)?;
         let is_connected = init.kind == Kind::Rc;
-        let created = match is_connected {
-            true => Created::connected(mana, init, depths, doorbells.page())?,
-            false => Created::datagram(mana, init, depths, doorbells.page())?,
+        let created = if is_connected {
+            Created::connected(mana, init, depths, doorbells.page())?
+        } else {
+            Created::datagram(mana, init, depths, doorbells.page())?
         };
 
         let receive = ReceiveQueue::new(

@@ -129,7 +129,7 @@ impl Limits {
             .then(|| entries * CQE_SIZE)
     }
 
-    /// The sizes of the rings of a kernel RC QP in the order of its regions, if it may be this deep.
+    /// The ring sizes of a kernel RC QP in the order of its regions, if it may be this deep.
     pub fn connected_rings(&self, depths: &Depths) -> Option<[u32; 5]> {
         self.admit(depths).then(|| {
             let read_sges = depths.send_sges.min(self.max_recv_sge);
