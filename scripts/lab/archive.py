@@ -10,12 +10,6 @@ from . import root
 from .cache import Command, cached, step
 
 
-def _host_policy() -> dict[str, str]:
-    """The mirror is the host's, so the host's apt also decides whether its index may be old."""
-    query = ["apt-config", "dump", "--format", "%f=%v%n", "Acquire::Check-Valid-Until"]
-    return dict(line.split("=", 1) for line in subprocess.check_output(query, text=True).split())
-
-
 def _apt(state: Path, program: str) -> list[str]:
     """An apt command line that knows `suite` alone and keeps its lists in `state`."""
     options = {
@@ -27,7 +21,7 @@ def _apt(state: Path, program: str) -> list[str]:
         "APT::Sandbox::User": "root",
         "APT::Update::Error-Mode": "any",
         "Acquire::Languages": "none",
-        **_host_policy(),
+        **root.host_apt_policy(),
     }
     return [program, *(f"-o{name}={value}" for name, value in options.items())]
 

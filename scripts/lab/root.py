@@ -47,6 +47,12 @@ def mirror() -> str:
     return _host_mirror() or next(word for word in sources if "://" in word)
 
 
+def host_apt_policy() -> dict[str, str]:
+    """The mirror is the host's, so the host's apt also decides whether its index may be old."""
+    query = ["apt-config", "dump", "--format", "%f=%v%n", "Acquire::Check-Valid-Until"]
+    return dict(line.split("=", 1) for line in subprocess.check_output(query, text=True).split())
+
+
 def _check_host() -> None:
     if subprocess.run([PROJECT / "scripts/prepare-host"], check=False).returncode != 0:
         raise Failure("the host lacks a tool")
@@ -64,12 +70,15 @@ def _bootstrap(packages: list[str], directory: Path) -> None:
     add_backports = f"sed -i '1{{p; s/ {SUITE} / {SUITE}-backports /}}' \"$1/etc/apt/sources.list\""
     options = ["--variant=apt", f"--keyring={KEYRING}", f"--include={','.join(packages)}"]
     options.append(f"--setup-hook={add_backports}")
+    options += [f'--aptopt={name} "{value}"' for name, value in host_apt_policy().items()]
     step("Making the Debian root", ["mmdebstrap", *options, SUITE, archive, *sources])
     unpack = ["tar", "--extract", "--no-same-owner", "--exclude=./dev/*"]
     step("Unpacking the Debian root", [*unpack, "--file", archive, "--directory", directory])
     archive.unlink()
     for mount_point in (SRC, INNER_CACHE, Path("/share")):
         (directory / mount_point.name).mkdir()
+    for file in ("etc/hosts", "etc/resolv.conf"):
+        (directory / file).touch()
 
 
 @functools.cache
