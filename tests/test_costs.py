@@ -4,6 +4,8 @@
 import pytest
 
 from lab import measurements
+from lab.consumers import measure
+from lab.measurements import COUNTING
 
 
 @pytest.mark.parametrize("queue", ["send", "receive"])
@@ -23,3 +25,21 @@ def test_no_more_commands_than_the_c_driver(boot):
     measurements.release_objects(vm)
     for work in rounds:
         assert 0 < rust[f"{work}_commands"] <= c[f"{work}_commands"], work
+
+
+def counting_vm(boot):
+    return boot("rust", icount=COUNTING.icount, cpus=COUNTING.cpus)[0]
+
+
+def test_moderation_holds_a_completion_no_longer_than_its_period(boot):
+    vm = counting_vm(boot)
+    for period in (32, 1000):
+        held = measure(vm, f"rc_moderation_delay={period}")
+        # It takes about 1 us to reach the handler, unless the scheduler's tick gets in the way.
+        assert held["longest_ns"] < 1000 * period + 30_000
+
+
+def test_adaptive_moderation(boot):
+    figures = measurements.moderation(counting_vm(boot))
+    assert figures["dim_on_interrupts"] <= 0.5 * figures["dim_off_interrupts"]
+    assert figures["dim_on_latency"] <= 1.1 * figures["dim_off_latency"]

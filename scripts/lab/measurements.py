@@ -26,7 +26,7 @@ OBJECT_ROUNDS = {
 }
 CROWD = 1000
 NVME_READS = 4096
-DIM_INTERVAL_NS = 1000
+DIM_INTERVAL_NS = 3000
 
 Results = dict[str, float]
 
@@ -113,7 +113,6 @@ def nvme(guest: Guest) -> Results:
         verbs = measure(guest, "rc_meter_stop")
     return {
         "nvme_4k_read": sum(verbs.values()) / reads,
-        **{f"nvme_4k_{verb}": cost / reads for verb, cost in verbs.items()},
         "nvme_4k_doorbells": moved["doorbells"] / reads,
         "nvme_4k_interrupts": moved["interrupts"] / reads,
     }
@@ -124,10 +123,13 @@ def moderation(guest: Guest) -> Results:
     for setting in ("off", "on"):
         if setting == "on":
             consumers.follow(guest, "Switch moderation on")
-        stream = measure(guest, f"rc_dim_stream={DIM_INTERVAL_NS}")
-        if stream["adaptive"] != (setting == "on"):
+        # DIM searches, and where it comes to rest differs from one CQ to the next.
+        streams = [measure(guest, f"rc_dim_stream={DIM_INTERVAL_NS}") for _ in range(5)]
+        if any(stream["adaptive"] != (setting == "on") for stream in streams):
             raise Failure(f"moderation should be {setting}, but is not")
-        results[f"dim_{setting}_interrupts"] = 1000 * stream["interrupts"] / stream["completions"]
+        results[f"dim_{setting}_interrupts"] = statistics.median(
+            1000 * stream["interrupts"] / stream["completions"] for stream in streams
+        )
         results[f"dim_{setting}_latency"] = measure(guest, "rc_dim_latency")["latency_ns"]
     guest.run(f"rdma dev set {guest.device} adaptive-moderation off")
     return results

@@ -9,6 +9,10 @@
 /// A hold has paid if this many completions were waiting after it.
 const WORTHWHILE: u32 = 2;
 
+/// The shortest hold. An interrupt takes a few microseconds itself, so a shorter one would only
+/// trade the device's interrupt for the timer's.
+const MIN_PERIOD_US: u16 = 8;
+
 /// The most arms to let through between two holds that do not pay.
 const MAX_PAUSE: u8 = 32;
 
@@ -54,6 +58,6 @@ impl Moderation {
         }
         self.held = self.passes == 0;
         self.passes = self.passes.saturating_sub(1);
-        self.held.then_some(self.period_us)
+        self.held.then_some(self.period_us.max(MIN_PERIOD_US))
     }
 }

@@ -60,9 +60,14 @@ static void send_one(struct vt *t, struct stream *s)
 }
 
 /*
- * PAUSE is the slowest instruction to emulate. Waiting with it lets the host deliver an
- * interrupt while next to no guest time passes.
+ * PAUSE is very slow to emulate. Waiting with it lets the host deliver an interrupt while next
+ * to no guest time passes.
  */
+static void dawdle(void)
+{
+	asm volatile(".rept 128; pause; .endr");
+}
+
 static void await_backlog(struct vt *t, struct stream *s, u32 allowed)
 {
 	unsigned long deadline = jiffies + HZ / 10;
@@ -80,9 +85,10 @@ static void send_paced(struct vt *t, struct stream *s, u32 count, u32 interval_n
 	while (count--) {
 		await_backlog(t, s, DEPTH / 2);
 		send_one(t, s);
-		for (due += interval_ns; ktime_get_ns() < due;)
-			for (int i = 0; i < 16; i++)
-				cpu_relax();
+		due += interval_ns;
+		do
+			dawdle();
+		while (ktime_get_ns() < due);
 	}
 }
 
@@ -92,7 +98,7 @@ static u64 interrupts(void)
 	return kstat_cpu_irqs_sum(0) + per_cpu(irq_stat, 0).counts[IRQ_COUNT_APIC_TIMER];
 }
 
-#define STREAM 4096
+#define STREAM 1024
 
 /* A quiet receiver gets busy: a message comes every so many nanoseconds, the argument. */
 static void dim_stream(struct vt *t)
@@ -100,7 +106,7 @@ static void dim_stream(struct vt *t)
 	struct stream *s = open_stream(t);
 	u64 before, start;
 
-	send_paced(t, s, 256, 4 * t->arg);
+	send_paced(t, s, 256, 2 * t->arg);
 	send_paced(t, s, STREAM, t->arg);
 	before = interrupts();
 	start = ktime_get_ns();
