@@ -157,7 +157,7 @@ static int store(void)
 
 	do {
 		__atomic_store_n(to, value, __ATOMIC_SEQ_CST);
-	} while (repeat && !poll(&input, 1, 0));
+	} while (repeat && !poll(&input, 1, 1));
 	return 0;
 }
 

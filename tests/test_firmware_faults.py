@@ -1,0 +1,132 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Firmware refuses, keeps silent or answers nonsense, and responses cannot be copied out."""
+
+import errno
+import struct
+
+from state import (
+    KernelLog,
+    commands,
+    objects,
+    opened,
+    pinned_pages,
+    reprobe,
+)
+from uverbs import PAGE, Process, refused
+from work import ACKNOWLEDGED, WRITE, filled, rc_pair, request
+
+STATUS, BODY, MORE_PAGES = 24, 32, 0x105
+
+
+def patch(vm, command: str, offset: int, word: int, nth: int = 1) -> None:
+    vm.model(f"fault {command} {nth} patch {offset} {struct.pack('<I', word).hex()}")
+
+
+def check_rejected(vm, create, *fault) -> None:
+    """`create` fails on the patched reply, and firmware is left with no more than it had."""
+    before = objects(vm)
+    patch(vm, *fault)
+    with refused(errno.EPROTO):
+        create()
+    assert vm.model("fault clear") == {"pending": 0}
+    assert all(count <= before[kind] for kind, count in objects(vm).items()), fault
+
+
+def test_unwritable_responses(boot):
+    (vm,) = boot("rust")
+    pinned = pinned_pages(vm)
+    with opened(vm) as process:
+        pd, cq, dm = process.pd(), process.cq(), process.dm(PAGE)
+        second, both = Process(vm), ("core", "driver")
+        second.call("open", device="mana_0")
+        before = objects(vm)
+        for parts, create, arguments in (
+            (both, lambda **how: second.call("get_context", out=8, **how), ()),
+            (both, process.pd, ()),
+            (both, process.cq, ()),
+            (both, process.rc_qp, (pd, cq)),
+            (both, process.uc_qp, (pd, cq)),
+            (["core"], process.mr, (pd,)),
+            (["core"], process.mw, (pd, 1)),
+            (["core"], process.dm_mr, (pd, dm, 0, PAGE)),
+        ):
+            for part in parts:
+                with refused(errno.EFAULT):
+                    create(*arguments, unwritable=part)
+                assert objects(vm) == before, (create, part)
+    assert pinned_pages(vm) == pinned
+
+
+def test_wrong_status_in_a_page_list(boot):
+    (vm,) = boot("rust")
+    with opened(vm) as process:
+        pd, size = process.pd(), 1100 * PAGE
+        address = process.map(size)
+        for length, command, status, nth in (
+            (PAGE, "CREATE_DMA_REGION", MORE_PAGES, 1),
+            (size, "CREATE_DMA_REGION", 0, 1),
+            (size, "DMA_REGION_ADD_PAGES", 0, 1),
+            (size, "DMA_REGION_ADD_PAGES", MORE_PAGES, 2),
+        ):
+            check_rejected(
+                vm, lambda n=length: process.mr(pd, n, address, 0), command, STATUS, status, nth
+            )
+
+
+def test_doorbell_page_out_of_range_or_in_use(boot):
+    """The patch hides the page that firmware really gave, which only a new probe takes back."""
+    (vm,) = boot("rust")
+    owner, process = Process(vm).open(), Process(vm)
+    qp = owner.rc_qp(owner.pd(), owner.cq())
+    pages = {each["qpn"]: each["doorbell"] for each in vm.model("qps")["qps"]}
+    process.call("open", device="mana_0")
+    for page, freed in ((1 << 20, True), (pages[qp.qpn], False), (pages[1], False)):
+        commands(vm)
+        patch(vm, "ALLOCATE_RESOURCE_RANGE", BODY, page)
+        with refused(errno.EPROTO):
+            process.call("get_context", out=8)
+        assert ("DESTROY_RESOURCE_RANGE" in commands(vm)) == freed
+    reprobe(vm)
+
+
+def test_refused_deregistration_is_reported(boot):
+    (vm,) = boot("rust")
+    pinned = pinned_pages(vm)
+    with opened(vm) as process:
+        pd = process.pd()
+        (qp, _), source, mr = rc_pair(process, pd), filled(process, process.mr(pd)), process.mr(pd)
+        vm.model("fault DESTROY_MR 1 refuse")
+        with refused(errno.EPROTO):
+            mr.destroy()
+        assert request(process, qp, WRITE, source, 8, mr).type == ACKNOWLEDGED
+        assert process.peek(mr.address, 8) == process.peek(source.address, 8)
+        mr.destroy()
+        assert request(process, qp, WRITE, source, 8, mr).type != ACKNOWLEDGED
+    assert pinned_pages(vm) == pinned
+
+
+def test_refused_destroy_keeps_memory_until_the_device_stops(boot):
+    (vm,) = boot("rust")
+    log, pinned, process = KernelLog(vm), pinned_pages(vm), Process(vm)
+    for command, create, pages in (
+        ("DESTROY_MR", lambda: process.mr(process.pd(), 3 * PAGE), 3),
+        ("DESTROY_CQ", process.cq, 1),
+        # Its CQ is still in use, and so cannot go either.
+        ("DESTROY_RNIC_QP", lambda: process.rc_qp(process.pd(), process.cq()), 5 + 1),
+    ):
+        before = pinned_pages(vm)
+        process.open()
+        create()
+        vm.model(f"fault {command} 1 refuse")
+        process.close()
+        assert pinned_pages(vm) == before + pages
+
+    assert log.read().count("quarantine") == 1
+
+    reprobe(vm)
+    assert "released 4 objects from quarantine" in log.read()
+    assert pinned_pages(vm) == pinned
+
+
+# Kinds of firmware object that can write to a program's memory.
+WITH_MEMORY = {"region", "mr", "cq", "qp", "wq"}
