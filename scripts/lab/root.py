@@ -103,7 +103,8 @@ def enter(
     """
     variables = {**ENVIRONMENT, **(env or {})}
     line: list[str | Path] = ["bwrap", "--unshare-all", "--die-with-parent", "--clearenv"]
-    line += ["--uid", "0", "--gid", "0", "--ro-bind", path(), "/"]
+    # virtiofsd expects uid 0 to have capabilities. They hold only in the new user namespace.
+    line += ["--uid", "0", "--gid", "0", "--cap-add", "ALL", "--ro-bind", path(), "/"]
     line += ["--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp"]
     for inside, outside in {**BINDS, **(binds or {})}.items():
         line += ["--dev-bind", outside, inside]
