@@ -46,7 +46,7 @@ OTHER_DEVICE = {
 }
 
 # These take most of the time, and none of those behaviours has a part in them.
-LONG = ("rc_rsn_wrap", "ud_deepest_queues", "rc_deepest_queues")
+LONG = ("ud_cq_sizes", "rc_rsn_wrap", "ud_deepest_queues", "rc_deepest_queues")
 
 EXTENDED_WQE, POWER_OF_TWO_SQ, MSN_IN_WQE, PAGE_LIST_IN_SGL = 1 << 9, 1 << 14, 1 << 7, 1 << 8
 
@@ -106,6 +106,24 @@ def test_cases_on_soft_roce(boot):
     assert failures.keys() == SOFT_ROCE_FAILURES.keys()
     for case, check in SOFT_ROCE_FAILURES.items():
         assert check in failures[case]
+
+
+def test_cases(boot):
+    (vm,) = boot("rust", kernel="debug")
+    figures = pass_cases(vm, timeout=900)
+    depth = vm.model("settings")["max_qp_wr"]
+    for kind in ("ud", "rc"):
+        assert figures[f"{kind}_flush_sends"] == {"flushed": 6}
+        assert figures[f"{kind}_deepest_queues"] == {"depth": depth}
+    assert_nothing_left(vm)
+
+
+def test_cases_on_a_device_that_chooses_otherwise(boot):
+    (vm,) = boot("rust", kernel="debug")
+    with settings(vm, **OTHER_DEVICE):
+        figures = pass_cases(vm, *(case for case in all_cases(vm) if case not in LONG), timeout=900)
+    assert figures["ud_reused_qp_id"] == figures["rc_reused_qp_id"] == {"reused": 1}
+    assert_nothing_left(vm)
 
 
 def test_deepest_queues_in_fragmented_memory(boot):
