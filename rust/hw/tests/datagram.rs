@@ -80,6 +80,18 @@ fn an_entry_for_no_outstanding_send_completes_nothing() {
 }
 
 #[test]
+fn an_entry_that_follows_the_flush_takes_no_later_send() {
+    let mut rig = Rig::new(false, 4, 1, 0);
+    send(&mut rig, 1, true, 1).unwrap();
+    rig.work.fail();
+    assert_eq!(rig.drain(4).len(), 1);
+    send(&mut rig, 2, false, 1).unwrap();
+    rig.cq.produce(SQ, [1, 0, 0, 0, 0]);
+    let done = rig.drain(4)[0];
+    assert_eq!((done.wr_id, done.error), (2, Some(VendorError::FLUSHED)));
+}
+
+#[test]
 fn a_failed_send_completes_even_if_unsignalled() {
     let mut rig = Rig::new(false, 4, 1, 0);
     send(&mut rig, 1, false, 1).unwrap();

@@ -119,7 +119,7 @@ impl<H: Host> DatagramQueue<H> {
     /// Ends the send that `cqe` names and all before it. Returns whether there was room.
     #[inline(always)]
     pub(super) fn complete(&mut self, cqe: &Cqe, sink: &mut impl Sink) -> bool {
-        while let Some(oldest) = self.log.oldest() {
+        while let Some(oldest) = self.log.oldest().filter(|it| it.mark != Pending::UNSENT) {
             let distance = |to: u32| to.wrapping_sub(oldest.mark as u32) & POSITION_MASK;
             match distance(cqe.datagram_position()) {
                 0 => return self.log.retire(&oldest, cqe.datagram_error(), sink),

@@ -22,6 +22,9 @@ pub struct Pending {
 }
 
 impl Pending {
+    /// The mark of a request that the device never saw, which no CQE may complete.
+    pub(super) const UNSENT: u64 = u64::MAX;
+
     #[inline(always)]
     pub(super) fn completion(&self, error: Option<VendorError>) -> Completion {
         Completion {
@@ -87,7 +90,7 @@ impl<S: DerefMut<Target = [Pending]>> Log<S> {
     pub fn post_flushed(&mut self, wr_id: u64, opcode: Opcode) -> Result<(), PostError> {
         self.push(Pending {
             wr_id,
-            mark: u64::MAX,
+            mark: Pending::UNSENT,
             opcode,
             ..Pending::default()
         })
