@@ -135,11 +135,16 @@ impl Change {
     /// Whether the specification allows the change on a queue pair of `kind` in `state`, and its
     /// values fit their fields on the wire.
     pub fn is_allowed(&self, kind: Kind, state: State) -> bool {
-        let (from, to) = (state, self.state.unwrap_or(state));
+        let from = match (state, self.assumed_state) {
+            // Only its consumer sees the completion that says that a send queue has stopped.
+            (State::ReadyToSend, Some(State::SendError)) if kind != Kind::Rc => State::SendError,
+            _ => state,
+        };
+        let to = self.state.unwrap_or(from);
         let below = |value: Option<u8>, limit| value.is_none_or(|value| value < limit);
         // SAFETY: The enums keep the indices within the core's table.
         (unsafe { bindings::ib_modify_qp_is_ok(from as u32, to as u32, kind as u32, self.mask) })
-            && self.assumed_state.is_none_or(|assumed| assumed == state)
+            && self.assumed_state.is_none_or(|assumed| assumed == from)
             && below(self.pkey_index, 1)
             && below(self.min_rnr_timer, 32)
             && below(self.timeout, 32)
