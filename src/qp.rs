@@ -64,7 +64,7 @@ impl Qp {
     /// Catches up with the one change that the device makes by itself.
     fn refresh(&self, attributes: &mut Attributes) {
         let failed = self.queues().is_ok_and(Queues::has_failed);
-        if failed || self.engine().is_some_and(EngineQp::had_fatal_event) {
+        if failed || self.engine().is_some_and(|qp| qp.listing.had_fatal_event()) {
             attributes.state = State::Error;
         }
     }
@@ -133,7 +133,7 @@ impl qp::Operations<Mana> for Qp {
             _ => mana.gdma.call(&command)?,
         }
         if change.state == Some(State::Reset) {
-            engine.forget_fatal_event();
+            engine.listing.forget_fatal_event();
         }
         *attributes = changed;
         Ok(())

@@ -167,14 +167,6 @@ impl EngineQp {
         self.ids.receive.0
     }
 
-    pub(super) fn had_fatal_event(&self) -> bool {
-        self.listing.fatal_event(|had| *had) == Some(true)
-    }
-
-    pub(super) fn forget_fatal_event(&self) {
-        self.listing.fatal_event(|had| *had = false);
-    }
-
     /// The command for `change`, if a QP that has `present` attributes may make it.
     pub(super) fn command(
         &self,

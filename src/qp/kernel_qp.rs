@@ -181,6 +181,7 @@ impl KernelQp {
             is_gsi: init.kind == Kind::Gsi,
         };
         Queues::attach(&this.queues)?;
+        this.engine.listing.set_queues(&this.queues);
         if this.is_gsi {
             this.engine
                 .listing

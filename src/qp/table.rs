@@ -14,6 +14,8 @@ use rdma::{event::QpEvents, qp::State};
 
 struct Entry {
     events: QpEvents,
+    /// Those of a kernel QP.
+    queues: Option<Arc<Queues>>,
     had_fatal_event: bool,
 }
 
@@ -43,6 +45,7 @@ impl QpTable {
     ) -> Result<Listing> {
         let entry = Entry {
             events,
+            queues: None,
             had_fatal_event: false,
         };
         let send = RBTreeNode::new(groups[0], None, GFP_KERNEL)?;
@@ -77,6 +80,10 @@ impl FatalHandler for QpTable {
         let events = match self.entries.lock().get_mut(&QueueGroup::of_receive(qp)) {
             Some(Some(entry)) if qp.is_valid() => {
                 entry.had_fatal_event = true;
+                // There may be no error CQE, and consumers count on the flush.
+                if let Some(queues) = &entry.queues {
+                    queues.fail();
+                }
                 entry.events.clone()
             }
             _ => return,
@@ -92,12 +99,22 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    /// Runs `access` on the record of whether the QP had a fatal event.
-    pub(super) fn fatal_event<T>(&self, access: impl FnOnce(&mut bool) -> T) -> Option<T> {
+    fn with_entry<T>(&self, access: impl FnOnce(&mut Entry) -> T) -> Option<T> {
         let mut entries = self.table.entries.lock();
-        Some(access(
-            &mut entries.get_mut(&self.groups[1])?.as_mut()?.had_fatal_event,
-        ))
+        Some(access(entries.get_mut(&self.groups[1])?.as_mut()?))
+    }
+
+    pub(super) fn had_fatal_event(&self) -> bool {
+        self.with_entry(|entry| entry.had_fatal_event) == Some(true)
+    }
+
+    pub(super) fn forget_fatal_event(&self) {
+        self.with_entry(|entry| entry.had_fatal_event = false);
+    }
+
+    /// Lets a fatal event flush the `queues` of a kernel QP.
+    pub(super) fn set_queues(&self, queues: &Arc<Queues>) {
+        self.with_entry(|entry| entry.queues = Some(queues.clone()));
     }
 
     /// Names the GSI QP, or says that it is going.
@@ -109,8 +126,9 @@ impl Listing {
 impl Drop for Listing {
     fn drop(&mut self) {
         let mut entries = self.table.entries.lock();
-        for group in &self.groups {
-            entries.remove(group);
-        }
+        let removed = self.groups.map(|group| entries.remove_node(&group));
+        // The entry may hold the last reference to the queues, whose memory is freed by sleeping.
+        drop(entries);
+        drop(removed);
     }
 }

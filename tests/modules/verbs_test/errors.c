@@ -196,6 +196,23 @@ static void injected_receive_error(struct vt *t)
 	inject(t, a, a->qp->recv_cq, "rq");
 }
 
+/* No error CQE comes with the event, so the flush is the driver's doing alone. */
+static void fatal_event_flushes(struct vt *t)
+{
+	struct vt_end *a = VT_PAIR(t);
+	char command[64];
+
+	vt_recv(t, a, 1, 0, 8);
+	vt_ok(t, ib_req_notify_cq(a->qp->recv_cq, IB_CQ_NEXT_COMP));
+	snprintf(command, sizeof(command), "qp-fatal %u", a->qp->qp_num);
+	vt_control(t, command);
+	vt_await_event(t, a->qp->recv_cq, 0);
+	vt_expect(t, a->qp->recv_cq, a, 1, IB_WC_WR_FLUSH_ERR);
+	vt_equal(t, vt_state(t, a), IB_QPS_ERR);
+	vt_send(t, a, 2, 0, 8);
+	vt_expect(t, a->qp->send_cq, a, 2, IB_WC_WR_FLUSH_ERR);
+}
+
 const struct vt_case vt_error_cases[] = {
 	UD_CASE(bad_local_key), RC_CASE(bad_local_key),
 	RC_CASE(remote_error_in_list),
@@ -205,6 +222,7 @@ const struct vt_case vt_error_cases[] = {
 	RC_CASE(receiver_not_ready),
 	RC_CASE(peer_gone),
 	UD_CASE(reuse_right_after_error), RC_CASE(reuse_right_after_error),
+	UD_MANUAL(fatal_event_flushes), RC_MANUAL(fatal_event_flushes),
 	UD_MANUAL(injected_send_error), RC_MANUAL(injected_send_error),
 	UD_MANUAL(injected_receive_error), RC_MANUAL(injected_receive_error),
 	{}
