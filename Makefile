@@ -3,7 +3,7 @@
 KDIR ?= /lib/modules/$(shell uname -r)/build
 export KDIR
 
-.PHONY: module run test lint kunit bench host clean help
+.PHONY: module run test stress lint kunit bench host clean help
 
 module: ## build/module/mana_rdma.ko, for the running kernel or for KDIR
 	@scripts/check-kdir "$$KDIR"
@@ -15,6 +15,9 @@ run: host ## RDMA traffic between two VMs
 
 test: host ## lints, host tests, KUnit and VM tests
 	@scripts/check lint cargo vm
+
+stress: host ## the long fault sweeps and races, also on the debug kernel
+	@scripts/pytest -m stress
 
 lint: host ## the lints alone
 	@scripts/check lint
