@@ -119,8 +119,8 @@ impl AddressVector {
             source_port: route.source_port,
             source: encode(route.source.bytes, 0),
             control: u32::from(route.hop_limit)
-                | u32::from(route.dscp()) << 20
-                | u32::from(route.source.is_v6) << 31,
+                | (u32::from(route.dscp()) << 20)
+                | (u32::from(route.source.is_v6) << 31),
             reserved: 0,
         }
     }

@@ -65,7 +65,7 @@ impl Cqe {
 
     #[inline]
     pub(crate) fn is_from_send_queue(&self) -> bool {
-        self.trailer >> 24 & 1 != 0
+        (self.trailer >> 24) & 1 != 0
     }
 
     /// For an RC QP, the low bits of the id tell its five queues apart.
@@ -116,12 +116,12 @@ impl Cqe {
     /// Why a datagram was not sent. The field is one bit narrower than in an error entry.
     #[inline]
     pub(crate) fn datagram_error(&self) -> Option<VendorError> {
-        let code = self.word(0) >> 8 & 0x1ff;
+        let code = (self.word(0) >> 8) & 0x1ff;
         (code != 0).then_some(VendorError(code as u16))
     }
 
     pub(crate) fn error(&self) -> VendorError {
-        VendorError((self.word(0) >> 8 & 0x3ff) as u16)
+        VendorError(((self.word(0) >> 8) & 0x3ff) as u16)
     }
 }
 
@@ -215,7 +215,7 @@ impl<M: Memory> CompletionRing<M> {
 
     fn announce(&mut self, doorbells: &impl Doorbells, index: u32, arm: bool) {
         self.announced = index;
-        let position = index & (self.entries() * LAPS - 1) | u32::from(arm) << 31;
+        let position = index & (self.entries() * LAPS - 1) | (u32::from(arm) << 31);
         doorbells.ring(Register::Completion, self.id.0, 0, position);
     }
 
@@ -255,7 +255,7 @@ impl<M: Memory> CompletionRing<M> {
             } else if gap != 0 {
                 let to = index.wrapping_add(gap);
                 let owner = u64::from(to >> self.order) << (32 + OWNER_SHIFT);
-                entry[7] = entry[7] << LAPS.ilog2() >> LAPS.ilog2() | owner;
+                entry[7] = (entry[7] << LAPS.ilog2() >> LAPS.ilog2()) | owner;
                 self.memory.write(to.wrapping_mul(CQE_SIZE), entry);
             }
         }

@@ -47,7 +47,7 @@ impl Mapping {
             .trailing_zeros()
             .checked_sub(PAGE_SIZE.ilog2())?;
         let access = self.rights.bits() | INVALIDATE_AND_FAST;
-        let control = u64::from(order << 8 | access << 16 | VIRTUAL_ADDRESSES << 24);
+        let control = u64::from((order << 8) | (access << 16) | (VIRTUAL_ADDRESSES << 24));
         let offset = (self.pages * 8).next_multiple_of(DESCRIPTOR_SIZE);
         buffer.write(
             offset,

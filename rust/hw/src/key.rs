@@ -41,10 +41,10 @@ impl Rights {
     /// The device's encoding.
     #[inline]
     pub fn bits(self) -> u32 {
-        1 | u32::from(self.local_write) << 1
-            | u32::from(self.remote_read) << 2
-            | u32::from(self.remote_write) << 3
-            | u32::from(self.remote_atomic) << 4
-            | u32::from(self.bind_window) << 5
+        1 | (u32::from(self.local_write) << 1)
+            | (u32::from(self.remote_read) << 2)
+            | (u32::from(self.remote_write) << 3)
+            | (u32::from(self.remote_atomic) << 4)
+            | (u32::from(self.bind_window) << 5)
     }
 }

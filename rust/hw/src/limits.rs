@@ -61,7 +61,7 @@ pub struct Limits {
 
 /// 4 KiB to 2 MiB.
 const PAGE_SIZES: u64 = (4 << 20) - PAGE_SIZE as u64;
-const LARGE_PAGE_SIZES: u64 = 4 << 20 | 1 << 30 | 2 << 30;
+const LARGE_PAGE_SIZES: u64 = (4 << 20) | (1 << 30) | (2 << 30);
 
 impl Limits {
     /// The limits of the RDMA device. `large_pages` is a capability of the PCI function.
@@ -107,7 +107,7 @@ impl Limits {
     /// Whether the firmware has `feature`.
     #[inline]
     pub fn has(&self, feature: Feature) -> bool {
-        self.features >> feature as u32 & 1 != 0
+        (self.features >> feature as u32) & 1 != 0
     }
 
     /// Whether the kernel can have RC QPs and fast memory regions.

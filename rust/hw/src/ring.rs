@@ -43,14 +43,14 @@ pub trait Doorbells {
     /// Writes a register in the layout that all share.
     #[inline]
     fn ring(&self, register: Register, id: u32, count: u8, position: u32) {
-        self.write(register, join(id | u32::from(count) << 24, position));
+        self.write(register, join(id | (u32::from(count) << 24), position));
     }
 }
 
 /// Two consecutive 32-bit words.
 #[inline]
 pub(crate) fn join(first: u32, second: u32) -> u64 {
-    u64::from(first) | u64::from(second) << 32
+    u64::from(first) | (u64::from(second) << 32)
 }
 
 /// The producer's end of a send or receive queue. Its user keeps it from overflowing.

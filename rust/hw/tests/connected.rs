@@ -128,7 +128,7 @@ impl Device {
         }
         for (register, id, psn) in rig.bells.take() {
             if register == Register::Acknowledge {
-                assert_eq!(id, READ_RQ | 1 << 24);
+                assert_eq!(id, READ_RQ | (1 << 24));
                 assert_eq!(self.armed.replace(psn), None, "armed twice");
             }
         }
@@ -225,7 +225,7 @@ fn an_error_is_blamed_on_its_request_and_the_rest_is_flushed_in_order() {
             false => (READ_RQ, device.acknowledged + 1),
         };
         rig.cq
-            .produce(queue, [34 | 0x162 << 8, 0, number as u32 & MASK, 0, 0]);
+            .produce(queue, [34 | (0x162 << 8), 0, number as u32 & MASK, 0, 0]);
         completed.extend(rig.drain(rng.usize(1..4)));
 
         let first_failure = completed
@@ -421,7 +421,7 @@ fn random_entries_complete_each_request_at_most_once_and_in_order() {
             rig.cq.produce(
                 queue,
                 [
-                    kind | rng.u32(..) << 8,
+                    kind | (rng.u32(..) << 8),
                     rng.u32(..),
                     number,
                     rng.u32(..),

@@ -49,14 +49,14 @@ fn a_full_queue_overwrites_nothing_and_only_signalled_sends_complete() {
                 assert_eq!(word(1), 0x0100_0e00 | (count.max(1) + 1));
                 assert_eq!(
                     word(2),
-                    (MASK - 9 + id as u32) << 8 | u32::from(signalled) << 6
+                    ((MASK - 9 + id as u32) << 8) | (u32::from(signalled) << 6)
                 );
                 assert_eq!(
                     [3, 4, 8, 10, 11].map(word),
                     [0x44, 0x1234, 0xa000, 0x55, 48]
                 );
                 for index in 0..count {
-                    assert_eq!(word(12 + 4 * index), (id as u32) << 8 | index);
+                    assert_eq!(word(12 + 4 * index), ((id as u32) << 8) | index);
                 }
                 if signalled || reports_unsignalled {
                     rig.cq.produce(SQ, [1, position, 0, 0, 0]);
@@ -95,7 +95,7 @@ fn an_entry_that_follows_the_flush_takes_no_later_send() {
 fn a_failed_send_completes_even_if_unsignalled() {
     let mut rig = Rig::new(false, 4, 1, 0);
     send(&mut rig, 1, false, 1).unwrap();
-    rig.cq.produce(SQ, [1 | 0x108 << 8, 0, 0, 0, 0]);
+    rig.cq.produce(SQ, [1 | (0x108 << 8), 0, 0, 0, 0]);
     assert_eq!(rig.drain(4)[0].error, Some(VendorError(0x108)));
 }
 
@@ -134,7 +134,7 @@ fn receives_carry_what_their_entries_say() {
 
 #[test]
 fn only_an_rc_receive_doorbell_counts_entries_and_at_most_255() {
-    let counted = vec![(255 << 24 | RQ, 255 * 32), (45 << 24 | RQ, 300 * 32)];
+    let counted = vec![((255 << 24) | RQ, 255 * 32), ((45 << 24) | RQ, 300 * 32)];
     for (connected, expected) in [(true, counted), (false, vec![(RQ, 300 * 32)])] {
         let mut rig = Rig::new(connected, 300, 1, 0);
         rig.bells.take();

@@ -84,7 +84,7 @@ fn the_descriptor_follows_the_pages_at_the_next_64_bytes() {
         (0..pages).for_each(|page| fast_mr::set_page(&buffer, page, u64::from(page) << 16));
         let length = Mapping { pages, ..MAPPING }.describe(&buffer).unwrap();
         assert_eq!(length, pages.div_ceil(8) * 64 + 64);
-        assert!((0..pages).all(|page| buffer.read(page * 8) == [u64::from(page) << 16 | 1]));
+        assert!((0..pages).all(|page| buffer.read(page * 8) == [(u64::from(page) << 16) | 1]));
         assert_eq!(
             buffer.read(length - 64),
             [0x02cb_0400 << 32, 0, MAPPING.iova, 777, 0, 0, 0, 0]

@@ -201,7 +201,7 @@ impl<H: Host> ConnectedQueue<H> {
         sequence.psn = last_psn.wrapping_add(1);
         sequence.messages = sequence.messages.wrapping_add(1);
         let ssn = sequence.messages & MASK_24;
-        let mut control = kind | flags.oob() | psn << oob::SEQUENCE_SHIFT;
+        let mut control = kind | flags.oob() | (psn << oob::SEQUENCE_SHIFT);
         let mut bits = self.mtu_bits;
         let mut fsn = 0;
         if sequence.after_management {
@@ -258,7 +258,7 @@ impl<H: Host> ConnectedQueue<H> {
 
         bits |= u32::from(flags.fence) * (header::FENCE | header::EXTENDED_FENCE);
         let signalled = u32::from(flags.signalled) * oob::SIGNALLED;
-        let control = kind | signalled | sequence.managed << oob::SEQUENCE_SHIFT;
+        let control = kind | signalled | (sequence.managed << oob::SEQUENCE_SHIFT);
         let next_ssn = sequence.messages.wrapping_add(1) & MASK_24;
         let next_psn = sequence.psn as u32 & MASK_24;
         let words = [control, next_ssn, key.0, 0, 0, 0, 0, next_psn];

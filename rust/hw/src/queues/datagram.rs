@@ -97,7 +97,7 @@ impl<H: Host> DatagramQueue<H> {
         };
         let control = flags.oob() | (u32::from(flags.fence) * oob::FENCE);
         let words = [
-            control | self.psn << oob::SEQUENCE_SHIFT,
+            control | (self.psn << oob::SEQUENCE_SHIFT),
             to.qp & MASK_24,
             qkey,
         ];

@@ -29,7 +29,7 @@ pub const BOTH: Sides = Sides {
 };
 
 /// Queues as the last word of a CQE names them.
-pub const SQ: u32 = 1 << 24 | 8;
+pub const SQ: u32 = (1 << 24) | 8;
 pub const MMQ: u32 = SQ | 2;
 pub const RQ: u32 = 12;
 pub const READ_RQ: u32 = RQ | 1;
@@ -135,9 +135,9 @@ impl Cq {
 
     pub fn produce(&mut self, queue: u32, words: [u32; 5]) {
         let owner = self.produced / self.ring.entries() % 8;
-        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let pair = |low: u32, high: u32| u64::from(low) | (u64::from(high) << 32);
         let [a, b, c, d, e] = words;
-        let trailer = pair(0, queue | owner << 29);
+        let trailer = pair(0, queue | (owner << 29));
         let entry = [pair(a, b), pair(c, d), e.into(), 0, 0, 0, 0, trailer];
         self.memory.write(self.produced.wrapping_mul(64), entry);
         self.produced = self.produced.wrapping_add(1);
@@ -167,7 +167,7 @@ pub fn flags(signalled: bool, fence: bool) -> SendFlags {
 /// `count` SGEs of `length` bytes each, whose addresses tell them apart.
 pub fn sges(tag: u64, count: u32, length: u32) -> impl Sges {
     (0..count).map(move |index| Sge {
-        address: tag << 8 | u64::from(index),
+        address: (tag << 8) | u64::from(index),
         key: MemoryKey(0x77),
         length,
     })
