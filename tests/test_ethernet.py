@@ -6,8 +6,8 @@ import ipaddress
 import struct
 from types import SimpleNamespace
 
-from state import commands, ethernet_down, objects, opened, settings
-from uverbs import PAGE, refused
+from state import commands, ethernet_down, objects, opened, settings, until
+from uverbs import PAGE, Process, refused
 from work import SQ_DOORBELL, poll, post, post_receive, sge
 
 RX_OKAY, TX_OKAY = 0x41, 0x60
@@ -207,3 +207,28 @@ def test_cq_outlives_its_id(boot):
         # mana.ko warns of an event for a CQ that is not in its table.
         vm.model(f"event {ethernets['eq']} {COMPLETION_EVENT} {struct.pack('<I', cq.id).hex()}")
         ping(vm, peer)
+
+
+def test_steering_stops_before_the_queues_go(boot):
+    vm, peer = boot("rust", "c")
+    neighbour = f"{vm.address} lladdr {mac(vm).hex(':')} dev eth0"
+    with ethernet_down(vm):
+        before = vm.model("objects")
+        process = Process(vm).open("manae_0")
+        port = port_with_wqs(process, 2)
+        process.rss_qp(port.pd, port.table)
+        mr = process.mr(port.pd)
+        for wq in port.wqs:
+            post_receive(process, wq.rq, sge(mr, 0, PAGE))
+        received = vm.model("counters")["ethernet_rx"]
+        flood = peer.start(f"ip neighbour replace {neighbour} && exec ping -qf {vm.address}")
+        until(lambda: vm.model("counters")["ethernet_rx"] > received)
+
+        commands(vm)
+        process.job.kill()
+        until(lambda: vm.model("objects") == before)
+        steps = [name for name in commands(vm) if name in ("CONFIG_VPORT_RX", "DESTROY_WQ_OBJ")]
+        assert steps == ["CONFIG_VPORT_RX", *["DESTROY_WQ_OBJ"] * 3]
+    flood.kill()
+    peer.run(f"ip neighbour del {neighbour}")
+    ping(vm, peer)

@@ -4,9 +4,11 @@
 import errno
 import struct
 
+from objects import ON_RDMA, live
 from state import (
     KernelLog,
     commands,
+    ethernet_down,
     objects,
     opened,
     pinned_pages,
@@ -55,6 +57,31 @@ def test_unwritable_responses(boot):
                     create(*arguments, unwritable=part)
                 assert objects(vm) == before, (create, part)
     assert pinned_pages(vm) == pinned
+
+
+def test_ids_out_of_range_or_in_use(boot):
+    (vm,) = boot("rust")
+    ethernets = next(cq["id"] for cq in vm.model("cqs")["cqs"] if not cq["rdma"])
+    with opened(vm) as process:
+        pd, cq = process.pd(), process.cq()
+        qp = process.rc_qp(pd, cq)
+        for number in (1 << 15, 1 << 24, (1 << 32) - 1, cq.id, ethernets):
+            check_rejected(vm, process.cq, "CREATE_CQ", BODY + 8, number)
+        for command, create, send, receive in (
+            ("CREATE_RC_QP", lambda: process.rc_qp(pd, cq), 8, 24),
+            ("CREATE_UC_QP", lambda: process.uc_qp(pd, cq), 8, 12),
+        ):
+            for offset, taken in ((send, qp.sq.id), (receive, qp.qpn)):
+                for number in (0, 1 << 24, taken):
+                    check_rejected(vm, create, command, BODY + offset, number)
+        check_rejected(vm, lambda: process.pd(1), "CREATE_PD", BODY + 8, 1 << 16)
+
+        with ethernet_down(vm), opened(vm, "manae_0") as raw:
+            port = (raw.pd(), raw.cq())
+            for offset, number in ((0, 1 << 24), (4, 1 << 15), (4, cq.id)):
+                check_rejected(
+                    vm, lambda: raw.raw_qp(*port), "CREATE_WQ_OBJ", BODY + offset, number
+                )
 
 
 def test_wrong_status_in_a_page_list(boot):
@@ -130,3 +157,54 @@ def test_refused_destroy_keeps_memory_until_the_device_stops(boot):
 
 # Kinds of firmware object that can write to a program's memory.
 WITH_MEMORY = {"region", "mr", "cq", "qp", "wq"}
+
+
+def refuse_in_turn(vm, kind: str, seen: set[str] | None) -> None:
+    """Refuses each command in the life of `kind`, or with `seen` those whose names are new."""
+    process = Process(vm)
+    commands(vm)
+    live(process, kind)
+    names, pinned = commands(vm), pinned_pages(vm)
+    for nth, name in enumerate(names, 1):
+        if seen is not None:
+            if name in seen:
+                continue
+            seen.add(name)
+        case, before, failed = f"{kind}: fault any {nth} refuse ({name})", objects(vm), False
+        vm.model(f"fault any {nth} refuse")
+        try:
+            live(process, kind)
+        except OSError as error:
+            failed = True
+            assert error.errno == errno.EPROTO, case
+        assert vm.model("fault clear") == {"pending": 0}, case
+
+        left = {each for each, count in objects(vm).items() if count != before[each]}
+        now = pinned_pages(vm) if kind not in ("dmabuf_mr", "dm_mr") else None
+        held = now is not None and now > pinned
+        if failed:
+            # mana.ko leaves the region of an EQ that it could not make.
+            assert (left, held) == ({"region"} if name == "CREATE_QUEUE" else set(), False), case
+        else:
+            # Only a destroy may fail unseen.
+            assert left or held, case
+            assert held or now is None or not left & WITH_MEMORY, case
+        pinned = now
+        if left & {"wq", "eq"}:
+            reprobe(vm)
+            vm.run("ip link set eth0 down")
+            pinned = pinned_pages(vm)
+    process.job.write(b"")
+    process.job.wait()
+
+
+def test_each_command_refused_once(boot):
+    (vm,) = boot("rust")
+    log, pinned, before, seen = KernelLog(vm), pinned_pages(vm), vm.model("objects"), set()
+    for kind in ON_RDMA:
+        refuse_in_turn(vm, kind, seen)
+    text = log.read()
+    assert all(f"{name} failed: firmware status 0x1" in text for name in seen)
+    assert "quarantine" in text
+    reprobe(vm)
+    assert (vm.model("objects"), pinned_pages(vm)) == (before, pinned)

@@ -18,6 +18,7 @@ def test_device_attributes(boot):
         assert device.node_guid.to_bytes(8, "little").hex() == "000000fffe000001"
         assert device.sys_image_guid == device.node_guid
         assert vm.model("settings")["max_mr"] > device.max_mr == (1 << 24) - 1
+    assert vm.run("cat /sys/class/infiniband/mana_0/ports/1/pkeys/*") == "0xffff\n"
 
 
 @pytest.mark.parametrize("device", ["mana_0", "manae_0"])
@@ -26,7 +27,7 @@ def test_cq_sizes(boot, device):
     with opened(vm, device) as process:
         limits = process.call("query_device")
         assert device == "manae_0" or limits.max_cqe >= 64 * limits.max_qp_wr
-        ring = process.call("map_huge", size=max(limits.max_cqe * CQE_SIZE, 2 << 20)).address
+        ring = process.map(limits.max_cqe * CQE_SIZE)
         assert process.cq(limits.max_cqe, ring).cqe == limits.max_cqe
         commands(vm)
         for entries in (0, limits.max_cqe + 1, *OVERFLOWS):

@@ -70,7 +70,8 @@ def test_res_show_has_the_positions_of_kernel_queues(boot):
     (vm,) = boot("rust", rdma_core="latest")
 
     def positions() -> dict[str, int]:
-        (qp,), (cq,) = resources(vm, "qp"), resources(vm, "cq")
+        (qp,) = (qp for qp in resources(vm, "qp") if qp["type"] == "GSI")
+        (cq,) = (cq for cq in resources(vm, "cq") if cq["drv_cq_id"] == model_qp(vm, 1)["send_cq"])
         return {name: value for name, value in (qp | cq).items() if name.startswith("drv_")}
 
     before = positions()

@@ -3,6 +3,9 @@
 
 import errno
 import ipaddress
+import json
+
+import pytest
 
 from state import (
     await_gids,
@@ -10,6 +13,8 @@ from state import (
     firmware_without,
     objects,
     opened,
+    reload_driver,
+    restore_addresses,
     until,
 )
 from uverbs import GID_CHANGE, PORT_ACTIVE, PORT_ERROR, gid, refused
@@ -82,6 +87,30 @@ def test_gids_follow_addresses(boot):
         vm.run(f"ip address del {address}/{prefix} dev eth0")
         until(lambda: objects(vm)["gid"] == count)
         assert gids(vm) == before
+
+
+@pytest.mark.parametrize("reload", [False, True], ids=["after-the-driver", "before-the-driver"])
+def test_gids_follow_a_bond(boot, reload):
+    (vm,) = boot("rust")
+    await_gids(vm)
+    before = vm.model("objects")
+    vm.run(
+        "modprobe bonding max_bonds=0 && ip -batch - <<EOF\n"
+        "link add bond0 type bond mode active-backup\nlink set eth0 down\n"
+        f"link set eth0 master bond0\nlink set bond0 up\naddress add {OTHER}/24 dev bond0\nEOF"
+    )
+    if reload:
+        vm.run("use-driver rust")
+    assert json.loads(vm.run("rdma -j link show mana_0/1"))[0]["netdev"] == "bond0"
+    check_address(vm, OTHER, "bond0")
+
+    vm.run("ip link del bond0 && rmmod bonding", timeout=30)
+    restore_addresses(vm)
+    until(lambda: {link for _, link in gids(vm).values()} == {"eth0"})
+    check_address(vm, vm.address, "eth0")
+    # The core may be left with the link-local GID twice, which a later test must not inherit.
+    reload_driver(vm)
+    until(lambda: vm.model("objects") == before)
 
 
 def test_second_port(boot):
