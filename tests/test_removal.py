@@ -7,8 +7,6 @@ from state import KernelLog, await_gids, objects, opened, pinned_pages, settings
 from uverbs import DEVICE_FATAL, PAGE, Process, refused
 from work import SQ_DOORBELL, check_write, rc_pair
 
-COMPLETION_EVENT, QP_FATAL_EVENT = 3, 176
-
 
 def has_device(vm) -> bool:
     return vm.run("[ -e /sys/class/infiniband/mana_0 ]; echo $?") == "0\n"
