@@ -19,3 +19,18 @@ RUNS = [
 @pytest.mark.parametrize(("rdma_core", "program"), RUNS)
 def test_traffic(boot, rdma_core, program):
     PROGRAMS[program](*boot("rust", "rust", kernel="debug", rdma_core=rdma_core))
+
+
+def test_loads_and_unloads_leave_nothing(boot):
+    """It shares its VMs with the traffic above, so it also finds what that leaked."""
+    first, second = boot("rust", "rust", kernel="debug")
+    first.use("none")
+    second.use("none")
+    for _ in range(20):
+        first.run("insmod /run/modules/mana_rdma.ko")
+        assert first.model("objects")["rdma"]["qp"] == 1
+        first.run("rmmod mana_rdma")
+        assert first.model("objects")["rdma_total"] == 0
+    assert second.model("objects")["rdma_total"] == 0
+    scans = [vm.start("kmemleak") for vm in (first, second)]
+    assert [scan.wait(600) for scan in scans] == ["", ""]

@@ -4,9 +4,12 @@
 import errno
 import struct
 
-from objects import ON_RDMA, live
+import pytest
+
+from objects import ON_ETHERNET, ON_RDMA, live
 from state import (
     KernelLog,
+    await_gids,
     commands,
     ethernet_down,
     objects,
@@ -17,6 +20,7 @@ from state import (
 from uverbs import PAGE, Process, refused
 from work import ACKNOWLEDGED, WRITE, filled, rc_pair, request
 
+KERNELS = ["stock", pytest.param("debug", marks=pytest.mark.stress)]
 STATUS, BODY, MORE_PAGES = 24, 32, 0x105
 
 
@@ -34,8 +38,9 @@ def check_rejected(vm, create, *fault) -> None:
     assert all(count <= before[kind] for kind, count in objects(vm).items()), fault
 
 
-def test_unwritable_responses(boot):
-    (vm,) = boot("rust")
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_unwritable_responses(boot, kernel):
+    (vm,) = boot("rust", kernel=kernel)
     pinned = pinned_pages(vm)
     with opened(vm) as process:
         pd, cq, dm = process.pd(), process.cq(), process.dm(PAGE)
@@ -59,8 +64,9 @@ def test_unwritable_responses(boot):
     assert pinned_pages(vm) == pinned
 
 
-def test_ids_out_of_range_or_in_use(boot):
-    (vm,) = boot("rust")
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_ids_out_of_range_or_in_use(boot, kernel):
+    (vm,) = boot("rust", kernel=kernel)
     ethernets = next(cq["id"] for cq in vm.model("cqs")["cqs"] if not cq["rdma"])
     with opened(vm) as process:
         pd, cq = process.pd(), process.cq()
@@ -84,8 +90,9 @@ def test_ids_out_of_range_or_in_use(boot):
                 )
 
 
-def test_wrong_status_in_a_page_list(boot):
-    (vm,) = boot("rust")
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_wrong_status_in_a_page_list(boot, kernel):
+    (vm,) = boot("rust", kernel=kernel)
     with opened(vm) as process:
         pd, size = process.pd(), 1100 * PAGE
         address = process.map(size)
@@ -100,9 +107,10 @@ def test_wrong_status_in_a_page_list(boot):
             )
 
 
-def test_doorbell_page_out_of_range_or_in_use(boot):
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_doorbell_page_out_of_range_or_in_use(boot, kernel):
     """The patch hides the page that firmware really gave, which only a new probe takes back."""
-    (vm,) = boot("rust")
+    (vm,) = boot("rust", kernel=kernel)
     owner, process = Process(vm).open(), Process(vm)
     qp = owner.rc_qp(owner.pd(), owner.cq())
     pages = {each["qpn"]: each["doorbell"] for each in vm.model("qps")["qps"]}
@@ -116,8 +124,9 @@ def test_doorbell_page_out_of_range_or_in_use(boot):
     reprobe(vm)
 
 
-def test_refused_deregistration_is_reported(boot):
-    (vm,) = boot("rust")
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_refused_deregistration_is_reported(boot, kernel):
+    (vm,) = boot("rust", kernel=kernel)
     pinned = pinned_pages(vm)
     with opened(vm) as process:
         pd = process.pd()
@@ -132,8 +141,9 @@ def test_refused_deregistration_is_reported(boot):
     assert pinned_pages(vm) == pinned
 
 
-def test_refused_destroy_keeps_memory_until_the_device_stops(boot):
-    (vm,) = boot("rust")
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_refused_destroy_keeps_memory_until_the_device_stops(boot, kernel):
+    (vm,) = boot("rust", kernel=kernel)
     log, pinned, process = KernelLog(vm), pinned_pages(vm), Process(vm)
     for command, create, pages in (
         ("DESTROY_MR", lambda: process.mr(process.pd(), 3 * PAGE), 3),
@@ -208,3 +218,43 @@ def test_each_command_refused_once(boot):
     assert "quarantine" in text
     reprobe(vm)
     assert (vm.model("objects"), pinned_pages(vm)) == (before, pinned)
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("kernel", ["stock", "debug"])
+@pytest.mark.parametrize("kind", ON_RDMA | ON_ETHERNET)
+def test_every_command_refused(boot, kind, kernel):
+    (vm,) = boot("rust", kernel=kernel)
+    before = vm.model("objects")
+    if kind in ON_ETHERNET:
+        vm.run("ip link set eth0 down")
+    refuse_in_turn(vm, kind, None)
+    reprobe(vm)
+    assert vm.model("objects") == before
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("kernel", ["stock", "debug"])
+def test_every_command_of_probe_refused(boot, kernel):
+    (vm,) = boot("rust", kernel=kernel)
+    await_gids(vm)
+    driver = "cd /sys/bus/auxiliary/drivers/mana_rdma*"
+    device = vm.run(f"{driver} && echo mana.rdma.*").strip()
+    bind, unbind = (f"{driver} && echo {device} >{file}" for file in ("bind", "unbind"))
+    vm.run(unbind)
+    commands(vm)
+    vm.run(bind)
+    await_gids(vm)
+    names = commands(vm)
+    vm.run(unbind)
+    for nth, name in enumerate(names, 1):
+        before = objects(vm)
+        vm.model(f"fault any {nth} refuse")
+        job = vm.start(f"{bind} && {unbind}")
+        job.wait(check=False)
+        assert vm.model("fault clear") == {"pending": 0}
+        # mana.ko leaves the region of an EQ that it could not make.
+        before["region"] += name == "CREATE_QUEUE"
+        assert objects(vm) == before, f"fault any {nth} refuse ({name})"
+        assert job.status or name not in ("CREATE_ADAPTER", "CONFIG_MAC_ADDR", "CREATE_QUEUE")
+    reprobe(vm)

@@ -171,3 +171,9 @@ def test_firmware_without_the_optional_features(boot):
     (vm,) = boot("rust")
     with firmware_without(vm, MSN_IN_WQE | PAGE_LIST_IN_SGL):
         pass_cases(vm, "rc_random_lists", "rc_short_page_lists", "rc_longest_page_list")
+
+
+@pytest.mark.stress
+def test_fsn_wrap(boot):
+    (vm,) = boot("rust")
+    pass_cases(vm, "rc_fsn_wrap", timeout=3600)

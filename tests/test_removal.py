@@ -2,10 +2,16 @@
 """Objects and devices go while they are in use."""
 
 import errno
+import struct
+
+import pytest
 
 from state import KernelLog, await_gids, objects, opened, pinned_pages, settings, until
 from uverbs import DEVICE_FATAL, PAGE, Process, refused
 from work import SQ_DOORBELL, check_write, rc_pair
+
+KERNELS = ["stock", pytest.param("debug", marks=pytest.mark.stress)]
+COMPLETION_EVENT, QP_FATAL_EVENT = 3, 176
 
 
 def has_device(vm) -> bool:
@@ -25,8 +31,47 @@ def await_fatal_event(process) -> None:
         pass
 
 
-def test_unbind_under_doorbells(boot):
-    (vm,) = boot("rust")
+@pytest.mark.parametrize(
+    ("kernel", "rounds"), [("debug", 10), pytest.param("debug", 300, marks=pytest.mark.stress)]
+)
+def test_destroy_under_events(boot, kernel, rounds):
+    """The process changes CPUs, so that half of the interrupts come on the other one."""
+    (vm,) = boot("rust", kernel=kernel)
+    errors = min(eq["id"] for eq in vm.model("eqs")["eqs"] if eq["rdma"])
+
+    def destroy_under(event: str, command: str, **handle) -> None:
+        answered = len(process.job.output)
+        process.send(command, **handle)
+        # An EQ must not be overrun.
+        for _ in range(200):
+            vm.model(event)
+            if len(process.job.output) > answered:
+                break
+        process.answer()
+        vm.model(event)
+
+    with settings(vm, reuse_ids=1, event_after_destroy=1), opened(vm) as process:
+        pd, channel = process.pd(), process.call("create_comp_channel").fd
+        for turn in range(rounds):
+            process.call("run_on", cpu=turn % 2)
+            cq = process.cq(comp_channel=channel, user_handle=turn)
+            qp = process.rc_qp(pd, cq, user_handle=turn)
+            (eq,) = (each["eq"] for each in vm.model("cqs")["cqs"] if each["id"] == cq.id)
+            completion = f"event {eq} {COMPLETION_EVENT} {struct.pack('<I', cq.id).hex()}"
+            fatal = f"event {errors} {QP_FATAL_EVENT} {struct.pack('<I', qp.qpn).hex()}"
+            for event, fd in ((completion, channel), (fatal, None)):
+                vm.model(event)
+                assert process.event(fd)[1] == turn
+            destroy_under(fatal, "destroy_qp", qp_handle=qp.handle)
+            destroy_under(completion, "destroy_cq", cq_handle=cq.handle)
+            for fd in (channel, None):
+                with refused(errno.ETIMEDOUT):
+                    process.event(fd, ms=10)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_unbind_under_doorbells(boot, kernel):
+    (vm,) = boot("rust", kernel=kernel)
     before, pinned, process = vm.model("objects"), pinned_pages(vm), Process(vm).open()
     pd = process.pd()
     qp, _ = rc_pair(process, pd)
@@ -56,9 +101,10 @@ def test_unbind_under_doorbells(boot):
     assert vm.model("objects") == before
 
 
-def test_servicing_while_connecting(boot):
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_servicing_while_connecting(boot, kernel):
     """The stalled device completes no send of the GSI QP, whether posted before or meanwhile."""
-    (vm,) = boot("rust")
+    (vm,) = boot("rust", kernel=kernel)
     before = vm.model("objects")
 
     def posted() -> int:
@@ -82,9 +128,10 @@ def test_servicing_while_connecting(boot):
     assert vm.model("objects") == before
 
 
-def test_reset_with_live_regions(boot):
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_reset_with_live_regions(boot, kernel):
     """The pages stay pinned through the ten seconds that mana.ko waits before it starts again."""
-    (vm,) = boot("rust")
+    (vm,) = boot("rust", kernel=kernel)
     log, before, pinned = KernelLog(vm), vm.model("objects"), pinned_pages(vm)
     with settings(vm, dma_after_reset_request=1):
         process = Process(vm).open()

@@ -88,6 +88,12 @@ def test_nvme(boot, sides):
         interrupt_io(host, target)
 
 
+def test_nvme_on_the_debug_kernel(boot):
+    (vm,) = boot("rust", kernel="debug")
+    with nvme_disk(vm, vm):
+        interrupt_io(vm, vm)
+
+
 def start_nfs_server(server: Guest) -> None:
     """What systemd does for nfs-kernel-server. nfsdcld spares the wait for earlier clients."""
     server.run(
