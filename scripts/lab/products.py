@@ -83,6 +83,8 @@ def soft_roce() -> Path:
 def latest_rdma_core() -> Path:
     """The /usr of the next Debian release's rdma-core, which needs only this release's libc."""
     libraries = ["libibverbs1", "libibverbs-dev", "librdmacm1t64", "librdmacm-dev"]
+    # This release's libnl lacks the symbol versions, of which the loader warns in every program.
+    libraries += ["libnl-3-200", "libnl-route-3-200"]
     packages = [*libraries, "ibverbs-providers", "ibverbs-utils", "rdmacm-utils"]
     directory = cached(
         f"rdma-core-{key(root.NEXT_SUITE, *packages)}",
