@@ -16,7 +16,7 @@ run: host ## RDMA traffic between two VMs
 test: host ## lints, host tests, KUnit and VM tests
 	@scripts/check lint cargo vm
 
-stress: host ## the long fault sweeps and races, also on the debug kernel
+stress: host ## the slow pairings, fault sweeps and runs on the debug kernel
 	@scripts/pytest -m stress
 
 lint: host ## the lints alone

@@ -21,6 +21,7 @@ def test_traffic(boot, rdma_core, program):
     PROGRAMS[program](*boot("rust", "rust", kernel="debug", rdma_core=rdma_core))
 
 
+@pytest.mark.stress
 def test_loads_and_unloads_leave_nothing(boot):
     """It shares its VMs with the traffic above, so it also finds what that leaked."""
     first, second = boot("rust", "rust", kernel="debug")

@@ -118,6 +118,7 @@ def test_cases(boot):
     assert_nothing_left(vm)
 
 
+@pytest.mark.stress
 def test_cases_on_a_device_that_chooses_otherwise(boot):
     (vm,) = boot("rust", kernel="debug")
     with settings(vm, **OTHER_DEVICE):

@@ -10,7 +10,9 @@ import pytest
 from lab.consumers import NVME_DISK, counted, follow, nvme_disk, wait_until
 from lab.guest import Guest
 
-PAIRINGS = pytest.mark.parametrize("sides", ["rust-rust", "rust-rxe", "rxe-rust"])
+RUST_RXE, RXE_RUST, RXE = (
+    pytest.param(sides, marks=pytest.mark.stress) for sides in ("rust-rxe", "rxe-rust", "rxe")
+)
 
 FIO = (
     f"fio --output-format=json --filename={NVME_DISK} --direct=1 --ioengine=libaio --iodepth=32 "
@@ -79,7 +81,7 @@ def interrupt_io(host: Guest, target: Guest) -> None:
     assert verified_bytes(fio.wait(check=False))[0] > 0
 
 
-@PAIRINGS
+@pytest.mark.parametrize("sides", ["rust-rust", "rust-rxe", RXE_RUST])
 def test_nvme(boot, sides):
     host, target = client_and_server(boot, sides)
     with nvme_disk(host, target):
@@ -88,6 +90,7 @@ def test_nvme(boot, sides):
         interrupt_io(host, target)
 
 
+@pytest.mark.stress
 def test_nvme_on_the_debug_kernel(boot):
     (vm,) = boot("rust", kernel="debug")
     with nvme_disk(vm, vm):
@@ -112,7 +115,7 @@ def stop_nfs_server(server: Guest) -> None:
     server.run("umount /proc/fs/nfsd /run/rpc_pipefs && rm -r /tmp/export /tmp/nfsdcld")
 
 
-@PAIRINGS
+@pytest.mark.parametrize("sides", ["rust-rust", RUST_RXE, RXE_RUST])
 def test_nfs(boot, sides):
     client, server = client_and_server(boot, sides)
     sizes = [1, 1023, 4096, 4097, 65537, MIB, MIB + 1, 64 * MIB]
@@ -136,7 +139,7 @@ def test_nfs(boot, sides):
     shutil.rmtree(share)
 
 
-@pytest.mark.parametrize("peer", ["rust", "rxe"])
+@pytest.mark.parametrize("peer", ["rust", RXE])
 def test_rds(boot, peer):
     # RDS keeps its connections until it is unloaded, which can crash Linux 7.3 on any provider.
     guests = boot("rust", peer, fresh=True)

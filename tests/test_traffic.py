@@ -5,16 +5,19 @@ import pytest
 
 from traffic import PROGRAMS
 
+# The C driver with itself vouches for the model alone.
+C_C = pytest.param("c-c", marks=pytest.mark.stress)
+
 
 @pytest.mark.parametrize("program", PROGRAMS)
 @pytest.mark.parametrize("rdma_core", ["stable", "latest"])
-@pytest.mark.parametrize("pair", ["c-c", "rust-c", "rust-rust"])
+@pytest.mark.parametrize("pair", [C_C, "rust-c", "rust-rust"])
 def test_ipv4(boot, pair, rdma_core, program):
     PROGRAMS[program](*boot(*pair.split("-"), rdma_core=rdma_core))
 
 
 @pytest.mark.parametrize("program", ["pingpong", "rping", "read_bw"])
-@pytest.mark.parametrize("pair", ["rust-rust", "c-rust", "c-c"])
+@pytest.mark.parametrize("pair", ["rust-rust", "c-rust", C_C])
 def test_ipv6(boot, pair, program):
     PROGRAMS[program](*boot(*pair.split("-")), ipv6=True)
 

@@ -138,6 +138,7 @@ def test_bad_options(arguments, message):
     assert b"Traceback" not in result.stderr
 
 
+@pytest.mark.stress
 def test_demo():
     """What `make run` shows."""
     shown = subprocess.check_output([PROJECT / "scripts/demo"], text=True)
