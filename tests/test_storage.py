@@ -22,6 +22,13 @@ CONTROLLER = "/sys/class/nvme/nvme0"
 MIB = 1 << 20
 
 
+@pytest.fixture(scope="module", autouse=True)
+def new_vms(shared_rigs: dict) -> None:
+    """Bulk I/O starts on VMs that met no injected fault, and shares the host with no idle ones."""
+    while shared_rigs:
+        shared_rigs.popitem()[1].link.close()
+
+
 def client_and_server(boot, sides: str) -> list[Guest]:
     """Both pairings with Soft-RoCE share two VMs."""
     if sides == "rxe-rust":
