@@ -175,6 +175,7 @@ def test_firmware_without_the_optional_features(boot):
 
 
 @pytest.mark.stress
-def test_fsn_wrap(boot):
-    (vm,) = boot("rust")
+@pytest.mark.parametrize("kernel", ["stock", "debug"])
+def test_fsn_wrap(boot, kernel):
+    (vm,) = boot("rust", kernel=kernel)
     pass_cases(vm, "rc_fsn_wrap", timeout=3600)
