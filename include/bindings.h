@@ -34,6 +34,7 @@ enum mana_helper_constants {
 
 struct ib_device *rdma_helper_alloc_device(size_t size);
 int rdma_helper_no_udata_io(struct ib_udata *udata);
+bool rdma_helper_program_has(const struct ib_mr *mr);
 int rdma_helper_mmap_page(struct ib_ucontext *context, struct vm_area_struct *vma,
 			  phys_addr_t address);
 void *rdma_helper_detail_start(struct sk_buff *message);

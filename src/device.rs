@@ -38,11 +38,11 @@ pub(crate) struct Mana {
 }
 
 impl Mana {
-    pub(crate) fn register(
+    pub(crate) fn register<'bound>(
         module: &'static ThisModule,
-        device: &auxiliary::Device<Bound>,
+        device: &'bound auxiliary::Device<Bound>,
         role: Role,
-    ) -> Result<Registration<Self>> {
+    ) -> Result<Registration<'bound, Self>> {
         let gdma = Gdma::new(device)?;
         let limits = match role {
             Role::Rdma => Limits::rdma(&gdma.call(&QueryCapabilities {})?, gdma.has_large_pages()),
@@ -56,7 +56,7 @@ impl Mana {
         };
         let guid = gdma.netdev(1).ok_or(ENODEV)?.guid();
         let config = Config {
-            name: if is_rdma { c"mana_%d" } else { c"manae_%d" },
+            name: if is_rdma { c"mana" } else { c"manae" },
             // One GUID must not name two devices.
             guid: if is_rdma { guid } else { [0; 8] },
             ports,

@@ -58,23 +58,23 @@ kernel::auxiliary_device_table!(
     ]
 );
 
-struct Driver(Registration<Mana>);
+struct Driver;
 
 impl auxiliary::Driver for Driver {
     type IdInfo = Role;
-    type Data<'bound> = Self;
+    type Data<'bound> = Registration<'bound, Mana>;
 
     const ID_TABLE: auxiliary::IdTable<Role> = &DEVICES;
 
     fn probe<'bound>(
         device: &'bound auxiliary::Device<Core<'_>>,
         role: &'bound Role,
-    ) -> impl PinInit<Self, Error> + 'bound {
-        Mana::register(kernel::module::this_module::<Module>(), device, *role).map(Self)
+    ) -> impl PinInit<Self::Data<'bound>, Error> + 'bound {
+        Mana::register(kernel::module::this_module::<Module>(), device, *role)
     }
 
-    fn unbind<'bound>(_: &'bound auxiliary::Device<Core<'_>>, this: Pin<&Self>) {
-        if let Ok(adapter) = this.0.adapter() {
+    fn unbind<'bound>(_: &'bound auxiliary::Device<Core<'_>>, this: Pin<&Self::Data<'bound>>) {
+        if let Ok(adapter) = this.adapter() {
             adapter.qps.stop_gsi();
         }
     }

@@ -141,6 +141,20 @@ def test_refused_deregistration_is_reported(boot, kernel):
     assert pinned_pages(vm) == pinned
 
 
+def test_refused_deregistration_does_not_fail_the_unwinding_of_a_registration(boot):
+    """The core warns if it cannot destroy an object that it could not hand to the program."""
+    (vm,) = boot("rust")
+    pinned, process = pinned_pages(vm), Process(vm).open()
+    pd = process.pd()
+    vm.model("fault DESTROY_MR 1 refuse")
+    with refused(errno.EFAULT):
+        process.mr(pd, unwritable="core")
+    process.close()
+    assert pinned_pages(vm) == pinned + 1
+    reprobe(vm)
+    assert pinned_pages(vm) == pinned
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_refused_destroy_keeps_memory_until_the_device_stops(boot, kernel):
     (vm,) = boot("rust", kernel=kernel)

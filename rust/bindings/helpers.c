@@ -16,6 +16,12 @@ int rdma_helper_no_udata_io(struct ib_udata *udata)
 	return ib_no_udata_io(udata);
 }
 
+/* An object joins its file's list once its handle has reached the program. */
+bool rdma_helper_program_has(const struct ib_mr *mr)
+{
+	return mr->uobject && !list_empty(&mr->uobject->list);
+}
+
 int rdma_helper_mmap_page(struct ib_ucontext *context, struct vm_area_struct *vma,
 			  phys_addr_t address)
 {
@@ -39,6 +45,10 @@ void rdma_helper_detail_end(struct sk_buff *message, void *table)
 struct ib_umem *rdma_helper_umem_get(struct ib_device *device, unsigned long address, size_t size,
 				     int access)
 {
+	/* The core takes a program for granted. */
+	if (!current->mm)
+		return ERR_PTR(-EFAULT);
+
 	return ib_umem_get_va(device, address, size, access);
 }
 
@@ -145,10 +155,12 @@ u32 mana_helper_vport_offset(struct mana_port_context *port)
 	return port->tx_vp_offset;
 }
 
-/* ethtool can leave a port with fewer event queues than the device has vectors. */
+/* ethtool can leave a port with fewer event queues than vectors, and firmware with none. */
 u32 mana_helper_vport_eq(struct mana_port_context *port, u32 vector)
 {
-	return port->eqs[vector % port->num_queues].eq->id;
+	u32 count = READ_ONCE(port->num_queues);
+
+	return count ? port->eqs[vector % count].eq->id : INVALID_QUEUE_ID;
 }
 
 void mana_helper_trace_command(struct device *dev, const char *name, u32 status, int error)

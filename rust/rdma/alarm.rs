@@ -10,7 +10,7 @@ use core::ops::Deref;
 use kernel::{prelude::*, time::Delta, types::Opaque};
 
 /// What an [`Alarm`] wakes.
-pub trait Sleeper: Send + Sync {
+pub trait Sleeper: Send + Sync + 'static {
     /// Runs in interrupt context when the time is up.
     fn wake(&self);
 }

@@ -9,7 +9,7 @@ use crate::{
     pd, port, qp, wq,
 };
 use core::{marker::PhantomData, ops::Deref, ptr::NonNull};
-use kernel::{device::Bound, error::to_result, prelude::*, types::Opaque};
+use kernel::{device::Bound, error::to_result, prelude::*, str::CString, types::Opaque};
 
 c_enum! {
     /// Tells rdma-core which of its providers drives the device.
@@ -44,7 +44,7 @@ pub trait Provider:
     /// The data of an address handle.
     type Ah: ah::Operations<Self>;
 
-    /// The device's limits. The core asks once, at registration.
+    /// The device's limits. They must not change: the core keeps those of the registration.
     fn attributes(&self) -> Attributes;
 }
 
@@ -80,7 +80,7 @@ pub struct Attributes {
 
 /// What a device is registered as.
 pub struct Config<'a> {
-    /// Its name, with `%d` for the first free number.
+    /// Its name, to which an underscore and the first free number are added. It has no `%`.
     pub name: &'a CStr,
     /// Its node and system image GUID, in network order.
     pub guid: [u8; 8],
@@ -150,22 +150,29 @@ impl<P> Drop for Allocation<P> {
 /// # Invariants
 ///
 /// `allocation` is registered, with the callbacks for `P`.
-pub struct Registration<P: Provider> {
+pub struct Registration<'bound, P: Provider> {
     follower: Option<Pin<KBox<Follower<P>>>>,
     allocation: Allocation<P>,
+    _parent: PhantomData<&'bound ()>,
 }
 
 // SAFETY: A device can be unregistered from any thread, and `P` is `Send` and `Sync`.
-unsafe impl<P: Provider> Send for Registration<P> {}
+unsafe impl<P: Provider> Send for Registration<'_, P> {}
 
-impl<P: Provider> Registration<P> {
-    /// Registers a device below `parent`, which does its DMA.
+impl<'bound, P: Provider> Registration<'bound, P> {
+    /// Registers a device below `parent`, which does its DMA and so must stay bound.
     pub fn new(
         module: &'static ThisModule,
-        parent: &kernel::device::Device<Bound>,
+        parent: &'bound kernel::device::Device<Bound>,
         config: Config<'_>,
         data: impl PinInit<P>,
     ) -> Result<Self> {
+        // The core uses the name as a format string.
+        if config.name.to_bytes().contains(&b'%') {
+            return Err(EINVAL);
+        }
+        let name = CString::try_from_fmt(fmt!("{}_%d", config.name))?;
+
         let size = Object::<bindings::ib_device, P>::SIZE;
         // SAFETY: The size is at least that of an `ib_device`.
         let raw = unsafe { bindings::rdma_helper_alloc_device(size) };
@@ -197,17 +204,18 @@ impl<P: Provider> Registration<P> {
 
         // SAFETY: The follower is dropped before `allocation`, here and in `Self`.
         let follower = Some(unsafe { Follower::new(device) }?);
-        // SAFETY: The device is set up, and the name is a C string.
-        to_result(unsafe { bindings::ib_register_device(raw, config.name.as_char_ptr(), parent) })?;
+        // SAFETY: The device is set up, and the name formats one number.
+        to_result(unsafe { bindings::ib_register_device(raw, name.as_char_ptr(), parent) })?;
         // INVARIANT: It was just registered.
         Ok(Self {
             follower,
             allocation,
+            _parent: PhantomData,
         })
     }
 }
 
-impl<P: Provider> Deref for Registration<P> {
+impl<P: Provider> Deref for Registration<'_, P> {
     type Target = P;
 
     fn deref(&self) -> &P {
@@ -216,7 +224,7 @@ impl<P: Provider> Deref for Registration<P> {
     }
 }
 
-impl<P: Provider> Drop for Registration<P> {
+impl<P: Provider> Drop for Registration<'_, P> {
     fn drop(&mut self) {
         // Unregistering lets go of the netdevs, and nothing may take them again.
         self.follower = None;

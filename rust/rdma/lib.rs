@@ -9,6 +9,23 @@
 //! the value when the object is created, and its `Drop` is the destroy verb, which cannot fail.
 //!
 //! Methods may sleep unless they say otherwise.
+//!
+//! # What is left to the provider
+//!
+//! The types keep a provider from touching a C object that is gone, and from calling a consumer's
+//! handler after the destroy verb. Like any driver of a device that does DMA, one without `unsafe`
+//! can still do harm in these ways:
+//!
+//! - **Completions.** A consumer follows the id and the queue pair of a completion as pointers.
+//!   Each request completes at most once, under the id that it was posted with, and none after its
+//!   queue pair is dropped. The length of a receive is within its buffer. Checking that here would
+//!   double the provider's own bookkeeping for every request.
+//! - **DMA.** A [`umem::Umem`] unpins its pages when it is dropped, so it must be kept for as long
+//!   as the device can reach them.
+//! - **Context.** A method that says that it must not sleep is called under spinlocks, or from
+//!   interrupts.
+//! - **Leaks.** A [`device::Registration`] that is forgotten outlives its parent's binding and the
+//!   module.
 
 pub mod ah;
 pub mod alarm;

@@ -106,7 +106,8 @@ pub trait Operations<P: Provider>: Send + Sync + Sized {
     /// Ends all access through the region, or says that it could not.
     ///
     /// This precedes the drop when a program waits for the answer, and an error leaves the region
-    /// with the program. In all other cases the drop comes alone.
+    /// with the program. In all other cases the drop comes alone: the kernel's consumers free what
+    /// the region covered whatever the answer, and the core warns about an error.
     fn revoke(&mut self) -> Result;
 }
 
@@ -318,7 +319,8 @@ unsafe extern "C" fn dereg_mr<P: Provider>(
     // the call, or after its success.
     from_result(|| unsafe {
         no_udata(udata)?;
-        if udata::is_from_live_program(udata) {
+        // The core warns if it cannot undo a registration whose response it could not write.
+        if udata::is_from_live_program(udata) && bindings::rdma_helper_program_has(raw) {
             (*Mr::<P>::slot(raw)).data.revoke()?;
         }
         Mr::<P>::free(raw);

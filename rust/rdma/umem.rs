@@ -14,7 +14,8 @@ use kernel::{error::from_err_ptr, prelude::*};
 ///
 /// # Invariants
 ///
-/// It owns a valid `ib_umem`, and a reference to that one's device.
+/// It owns a valid `ib_umem`, and a reference each to that one's device and to the device that
+/// does the DMA. Releasing it needs both, and may come after they were removed.
 pub struct Umem(NonNull<bindings::ib_umem>);
 
 // SAFETY: Any thread may release a umem.
@@ -24,7 +25,7 @@ unsafe impl Send for Umem {}
 unsafe impl Sync for Umem {}
 
 impl<P> Device<P> {
-    /// Pins `length` bytes of the calling program at `address`.
+    /// Pins `length` bytes of the calling program at `address`. A kernel thread gets `EFAULT`.
     pub fn pin(&self, address: u64, length: u64, access: Access) -> Result<Umem> {
         let (address, length) = (address.try_into()?, length.try_into()?);
         let access = access.0 as c_int;
@@ -58,9 +59,13 @@ impl Umem {
     /// `raw` must be an error pointer, or a umem that the caller owns.
     unsafe fn new(raw: *mut bindings::ib_umem) -> Result<Self> {
         let raw = NonNull::new(from_err_ptr(raw)?).ok_or(ENOMEM)?;
-        // SAFETY: The umem is valid, and so is the device that just made it.
-        unsafe { bindings::get_device(core_device(raw.as_ref().ibdev)) };
-        // INVARIANT: The reference was just taken.
+        // SAFETY: The umem is valid, and so are the devices that just made it.
+        unsafe {
+            let device = raw.as_ref().ibdev;
+            bindings::get_device(core_device(device));
+            bindings::get_device((*device).dma_device);
+        }
+        // INVARIANT: The references were just taken.
         Ok(Self(raw))
     }
 
@@ -90,11 +95,12 @@ impl Umem {
 
 impl Drop for Umem {
     fn drop(&mut self) {
-        // SAFETY: Both are ours by the type invariant.
+        // SAFETY: All three are ours by the type invariant.
         unsafe {
-            let device = core_device(self.0.as_ref().ibdev);
+            let device = self.0.as_ref().ibdev;
             bindings::ib_umem_release(self.0.as_ptr());
-            bindings::put_device(device);
+            bindings::put_device((*device).dma_device);
+            bindings::put_device(core_device(device));
         }
     }
 }

@@ -40,7 +40,7 @@ c_enum! {
     }
 }
 
-/// Names a queue pair in its completions.
+/// Names a queue pair in its completions, until the drop of its data returns.
 #[derive(Clone, Copy)]
 pub struct QpToken(pub(crate) *mut bindings::ib_qp);
 
@@ -114,6 +114,10 @@ impl Completions<'_> {
     }
 
     /// Adds a successful completion, if there is room.
+    ///
+    /// The consumer takes `qp` and `wr_id` for pointers. They must be those of a request that was
+    /// posted to a queue pair that still exists, and that has had no completion. Nothing checks
+    /// this: see [what is left to the provider](crate#what-is-left-to-the-provider).
     #[inline(always)]
     pub fn push(
         &mut self,
