@@ -58,3 +58,7 @@ $(generated): $(src)/include/bindings.h $(src)/rust/bindings/parameters FORCE
 $(obj)/$(bindings): $(generated)
 $(obj)/$(bindings): private export GENERATED_BINDINGS := $(abspath $(generated))
 $(obj)/$(bindings): private rust_allowed_features := cfi_encoding
+
+ifeq ($(MANA_RDMA_DOCS),1)
+include $(src)/rust/rdma/docs/Kbuild.include
+endif

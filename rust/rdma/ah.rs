@@ -13,16 +13,24 @@ use kernel::{alloc::Flags, prelude::*};
 
 /// A route as its consumer gave it: the fields of `struct rdma_ah_attr` that RoCE uses.
 #[derive(Clone, Copy, Debug, Default)]
-#[allow(missing_docs, reason = "the fields are those of the verbs")]
 pub struct Attributes {
+    /// The destination GID.
     pub dgid: [u8; 16],
+    /// The IPv6 flow label, or zero for none.
     pub flow_label: u32,
+    /// The MAC address of the next hop.
     pub dmac: [u8; 6],
+    /// The port that packets leave by.
     pub port: u8,
+    /// Where the source is in that port's GID table.
     pub sgid_index: u8,
+    /// The time to live.
     pub hop_limit: u8,
+    /// DSCP above two ECN bits.
     pub traffic_class: u8,
+    /// The service level.
     pub sl: u8,
+    /// The most that the path carries, as an `enum ib_rate`.
     pub static_rate: u8,
 }
 

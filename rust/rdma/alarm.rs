@@ -11,7 +11,7 @@ use kernel::{prelude::*, time::Delta, types::Opaque};
 
 /// What an [`Alarm`] wakes.
 pub trait Sleeper: Send + Sync + 'static {
-    /// Runs in interrupt context when the time is up.
+    /// Runs in interrupt context when the time is up, and so must not sleep.
     fn wake(&self);
 }
 

@@ -6,7 +6,7 @@ use crate::{
     bindings,
     detail::Detail,
     device::{Device, Provider},
-    event::{CqEvents, Guarded},
+    event::{CqEvents, Guarded, Keeper},
     object::{errno, Object},
     udata::{self, User},
     wc::Completions,
@@ -25,7 +25,7 @@ pub struct Init {
 
 /// The provider's data for a completion queue.
 ///
-/// The kernel polls and arms only its own queues, in any context.
+/// The kernel polls and arms only its own queues, in any context, so neither may sleep.
 pub trait Operations<P: Provider>: Send + Sync + Sized {
     /// Creates a queue for `user`, or for the kernel.
     fn new(provider: &P, init: Init, user: Option<User<'_, P>>) -> Result<impl PinInit<Self>>;
@@ -87,11 +87,11 @@ unsafe extern "C" fn create_cq<P: Provider>(
         // Some consumers in the kernel count vectors on without a bound.
         let vector = attr.comp_vector.checked_rem(vectors).ok_or(EINVAL)?;
         // SAFETY: The keeper is dropped before this returns an error, or else with the data.
-        let (events, keeper) = unsafe { CqEvents::new(raw) }?;
+        let keeper = unsafe { Keeper::new(raw) }?;
         let init = Init {
             entries: attr.cqe,
             vector,
-            events,
+            events: CqEvents(keeper.0.clone()),
         };
         // SAFETY: The core passes the caller's bundle, or null.
         let user = unsafe { User::new(device, udata::of_bundle(bundle)) };

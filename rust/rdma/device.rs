@@ -13,7 +13,7 @@ use kernel::{device::Bound, error::to_result, prelude::*, str::CString, types::O
 
 c_enum! {
     /// Tells rdma-core which of its providers drives the device.
-    pub enum DriverId { Mana = RDMA_DRIVER_MANA }
+    pub enum DriverId { Unknown = RDMA_DRIVER_UNKNOWN, Mana = RDMA_DRIVER_MANA }
 }
 
 /// The driver's side of an RDMA device.
@@ -50,27 +50,44 @@ pub trait Provider:
 
 /// The part of `struct ib_device_attr` that is a provider's to choose.
 #[derive(Clone, Copy, Default)]
-#[allow(missing_docs, reason = "the fields are those of the verbs")]
 pub struct Attributes {
+    /// The vendor's number.
     pub vendor_id: u32,
+    /// The vendor's number for the device.
     pub vendor_part_id: u32,
+    /// The length of the longest memory region.
     pub max_mr_size: u64,
+    /// A bit for each page size that a region can have.
     pub page_size_cap: u64,
+    /// The most queue pairs.
     pub max_qp: u32,
+    /// The most outstanding requests on one work queue.
     pub max_qp_wr: u32,
+    /// The most SGEs in a send.
     pub max_send_sge: u32,
+    /// The most SGEs in a receive.
     pub max_recv_sge: u32,
+    /// The most SGEs in a READ.
     pub max_sge_rd: u32,
+    /// The most completion queues.
     pub max_cq: u32,
+    /// The most entries in one.
     pub max_cqe: u32,
+    /// The most memory regions.
     pub max_mr: u32,
+    /// The most memory windows.
     pub max_mw: u32,
+    /// The most protection domains.
     pub max_pd: u32,
+    /// The most address handles.
     pub max_ah: u32,
+    /// The most READs that a queue pair answers at once.
     pub max_qp_rd_atom: u32,
+    /// The most READs that it has in flight.
     pub max_qp_init_rd_atom: u32,
-    /// Zero if there is no fast registration.
+    /// The most pages in a fast registration, or zero if there is none.
     pub max_fast_reg_page_list_len: u32,
+    /// An acknowledgement takes at most 4.096 µs times two to this power.
     pub local_ca_ack_delay: u8,
     /// Whether a responder sends RNR NAKs.
     pub rnr_nak: bool,

@@ -47,6 +47,17 @@ impl<C> Gate<C> {
 /// Keeps a [`Gate`] open.
 pub(crate) struct Keeper<C>(pub(crate) Gate<C>);
 
+impl<C> Keeper<C> {
+    /// # Safety
+    ///
+    /// `object` must stay valid until the result is dropped.
+    pub(crate) unsafe fn new(object: *mut C) -> Result<Self> {
+        // INVARIANT: By the caller's promise.
+        let target = new_spinlock_irq!(Target(NonNull::new(object)));
+        Ok(Self(Gate(Arc::pin_init(target, GFP_KERNEL)?)))
+    }
+}
+
 impl<C> Drop for Keeper<C> {
     fn drop(&mut self) {
         self.0.close();
@@ -55,21 +66,9 @@ impl<C> Drop for Keeper<C> {
 
 /// Reaches the handlers of a completion queue.
 #[derive(Clone)]
-pub struct CqEvents(Gate<bindings::ib_cq>);
+pub struct CqEvents(pub(crate) Gate<bindings::ib_cq>);
 
 impl CqEvents {
-    /// # Safety
-    ///
-    /// `cq` must stay valid until the keeper is dropped.
-    pub(crate) unsafe fn new(cq: *mut bindings::ib_cq) -> Result<(Self, Keeper<bindings::ib_cq>)> {
-        // INVARIANT: By the caller's promise.
-        let gate = Gate(Arc::pin_init(
-            new_spinlock_irq!(Target(NonNull::new(cq))),
-            GFP_KERNEL,
-        )?);
-        Ok((Self(gate.clone()), Keeper(gate)))
-    }
-
     /// Reports that there is a completion.
     pub fn completion(&self) {
         // SAFETY: The queue is valid by the invariant of `Target`.
@@ -100,21 +99,9 @@ impl CqEvents {
 
 /// Reaches the event handler of a queue pair.
 #[derive(Clone)]
-pub struct QpEvents(Gate<bindings::ib_qp>);
+pub struct QpEvents(pub(crate) Gate<bindings::ib_qp>);
 
 impl QpEvents {
-    /// # Safety
-    ///
-    /// `qp` must stay valid until the keeper is dropped.
-    pub(crate) unsafe fn new(qp: *mut bindings::ib_qp) -> Result<(Self, Keeper<bindings::ib_qp>)> {
-        // INVARIANT: By the caller's promise.
-        let gate = Gate(Arc::pin_init(
-            new_spinlock_irq!(Target(NonNull::new(qp))),
-            GFP_KERNEL,
-        )?);
-        Ok((Self(gate.clone()), Keeper(gate)))
-    }
-
     /// Reports that the queue pair has failed.
     pub fn fatal(&self) {
         // SAFETY: The queue pair is valid by the invariant of `Target`.

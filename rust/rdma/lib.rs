@@ -1,14 +1,52 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A safe API for RDMA providers.
+//! A safe API for RDMA providers: drivers of RoCE v2 and raw Ethernet devices below `ib_core`.
 //!
-//! C header: [`include/rdma/ib_verbs.h`](srctree/include/rdma/ib_verbs.h)
+//! C header: `include/rdma/ib_verbs.h`. The crate wraps only what `mana_rdma` uses, and knows
+//! nothing of its device.
 //!
-//! A provider implements [`device::Provider`] and keeps a [`device::Registration`]. For each kind
-//! of verbs object it names a type that implements that module's `Operations`. A constructor makes
-//! the value when the object is created, and its `Drop` is the destroy verb, which cannot fail.
+//! # Devices
 //!
-//! Methods may sleep unless they say otherwise.
+//! A provider implements [`device::Provider`], [`port::Operations`] and [`counters::Operations`]
+//! for its per-device data, and passes that to [`device::Registration::new`] in its probe. Verbs
+//! arrive before that returns. Dropping the registration takes the device from all its users
+//! without waiting for programs, destroys their objects, and drops the data last.
+//!
+//! # Objects
+//!
+//! For each kind of verbs object the provider names a type, whose value lives behind the C struct.
+//!
+//! | Object | Trait | Who has one |
+//! |---|---|---|
+//! | User context | [`context::Operations`] | Programs |
+//! | Protection domain | [`pd::Operations`] | Both |
+//! | Memory region | [`mr::Operations`] | Both |
+//! | Memory window | [`mr::WindowOperations`] | Programs |
+//! | Device memory | [`mr::DeviceMemoryOperations`] | Programs |
+//! | Completion queue | [`cq::Operations`] | Both |
+//! | Queue pair | [`qp::Operations`] | Both |
+//! | Receive work queue | [`wq::Operations`] | Programs |
+//! | Address handle | [`ah::Operations`] | The kernel |
+//!
+//! `new` is the create verb. Where it returns an initialiser, it does all that can fail first, so
+//! unwinding is dropping its locals. `Drop` is the destroy verb, and cannot fail. A constructor
+//! only borrows the device and the other objects that it is given, and clones what it must keep.
+//!
+//! A verb of a program gets a [`udata::User`], which has that program's context, its request, and
+//! the way to [pin](device::Device::pin) its memory. A verb of the kernel gets `None`.
+//!
+//! # The kernel's data path
+//!
+//! Posting walks the consumer's list with [`wr::Sends`] or [`wr::Receives`], and polling fills its
+//! array through [`wc::Completions`]. Neither copies nor allocates. Programs do both without the
+//! provider.
+//!
+//! [`event::CqEvents`] and [`event::QpEvents`] call a consumer's handlers. A verb must not use
+//! them, since its caller may hold a lock that the handler takes. An [`alarm::Alarm`] can instead.
+//!
+//! # Context
+//!
+//! Methods may sleep unless they say otherwise, and run concurrently, even on one object.
 //!
 //! # What is left to the provider
 //!
@@ -26,6 +64,14 @@
 //!   interrupts.
 //! - **Leaks.** A [`device::Registration`] that is forgotten outlives its parent's binding and the
 //!   module.
+//!
+//! # Example
+//!
+//! The lints compile this provider. It is in no module, and has never been loaded.
+//!
+//! ```ignore
+#![doc = include_str!("docs/example.rs")]
+//! ```
 
 pub mod ah;
 pub mod alarm;

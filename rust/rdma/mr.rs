@@ -19,13 +19,18 @@ use kernel::{
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Access(pub u32);
 
-#[allow(missing_docs, reason = "the flags are those of the verbs")]
 impl Access {
+    /// The device may write for the local side.
     pub const LOCAL_WRITE: Self = Self(bindings::IB_ACCESS_LOCAL_WRITE);
+    /// The peer may write.
     pub const REMOTE_WRITE: Self = Self(bindings::IB_ACCESS_REMOTE_WRITE);
+    /// The peer may read.
     pub const REMOTE_READ: Self = Self(bindings::IB_ACCESS_REMOTE_READ);
+    /// The peer may use atomic operations.
     pub const REMOTE_ATOMIC: Self = Self(bindings::IB_ACCESS_REMOTE_ATOMIC);
+    /// Windows may be bound to the region.
     pub const MW_BIND: Self = Self(bindings::IB_ACCESS_MW_BIND);
+    /// The region's addresses start at zero.
     pub const ZERO_BASED: Self = Self(bindings::IB_ZERO_BASED);
     /// The hints that a provider may ignore.
     pub const OPTIONAL: Self = Self(bindings::IB_ACCESS_OPTIONAL);

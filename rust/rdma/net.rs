@@ -45,7 +45,7 @@ impl NetDevice {
     }
 
     /// Whether it is running and has a carrier.
-    pub fn is_up(&self) -> bool {
+    pub(crate) fn is_up(&self) -> bool {
         // SAFETY: The device is valid by the type invariant.
         unsafe { bindings::rdma_helper_netdev_is_up(self.as_raw()) }
     }

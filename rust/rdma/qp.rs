@@ -10,7 +10,7 @@ use crate::{
     bindings, c_enum, cq,
     detail::Detail,
     device::{Device, Provider},
-    event::{Guarded, QpEvents},
+    event::{Guarded, Keeper, QpEvents},
     object::{errno, no_udata, Object},
     pd,
     udata::User,
@@ -33,11 +33,14 @@ c_enum! {
 
 /// How much work a queue pair holds. None has room for inline data.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "the fields are those of the verbs")]
 pub struct Capacity {
+    /// The most outstanding sends.
     pub max_send_wr: u32,
+    /// The most outstanding receives.
     pub max_recv_wr: u32,
+    /// The most SGEs in a send.
     pub max_send_sge: u32,
+    /// The most SGEs in a receive.
     pub max_recv_sge: u32,
 }
 
@@ -77,8 +80,8 @@ pub struct Init<'a, P: Provider> {
 
 /// The provider's data for a queue pair.
 ///
-/// The kernel posts only to its own queue pairs, in any context, and to one from several CPUs at
-/// once.
+/// The kernel posts only to its own queue pairs, and to one from several CPUs at once. It does so
+/// in any context, so posting must not sleep.
 pub trait Operations<P: Provider>: Send + Sync + Sized {
     /// Creates a queue pair for `user`, or for the kernel.
     fn new(
@@ -172,7 +175,7 @@ unsafe extern "C" fn create_qp<P: Provider>(
             )
         };
         // SAFETY: The keeper is dropped before this returns an error, or else with the data.
-        let (events, keeper) = unsafe { QpEvents::new(raw) }?;
+        let keeper = unsafe { Keeper::new(raw) }?;
         let init = Init {
             kind,
             pd,
@@ -183,7 +186,7 @@ unsafe extern "C" fn create_qp<P: Provider>(
             capacity,
             signal_all,
             port: attr.port_num,
-            events,
+            events: QpEvents(keeper.0.clone()),
             token: QpToken(raw),
         };
         // SAFETY: The core passes the caller's udata, or null.

@@ -5,7 +5,7 @@
 use crate::{
     bindings,
     device::{Device, Provider},
-    object::{no_udata, Object},
+    object::Object,
 };
 use core::marker::PhantomData;
 use kernel::{error::to_result, prelude::*};
@@ -13,7 +13,7 @@ use zerocopy::Immutable;
 
 /// A request from user space, and the place for the response.
 ///
-/// A verb that gets one must read the request, or check that there is none, and must respond.
+/// A verb that gets one must read the request and must respond, with `()` where it has none.
 ///
 /// # Invariants
 ///
@@ -60,12 +60,6 @@ impl Udata<'_> {
         to_result(unsafe {
             bindings::_ib_respond_udata(self.raw, bytes.as_ptr().cast(), bytes.len())
         })
-    }
-
-    /// Stands for reading and responding in a verb that has neither request nor response.
-    pub fn none(&self) -> Result {
-        // SAFETY: `raw` is valid by the type invariant.
-        unsafe { no_udata(self.raw) }
     }
 }
 

@@ -9,9 +9,8 @@ use core::{
 };
 
 c_enum! {
-    /// How a work request ended.
+    /// Why a work request failed.
     pub enum Status {
-        Success = IB_WC_SUCCESS,
         LocalLength = IB_WC_LOC_LEN_ERR,
         LocalQpOperation = IB_WC_LOC_QP_OP_ERR,
         LocalProtection = IB_WC_LOC_PROT_ERR,

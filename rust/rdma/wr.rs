@@ -124,15 +124,22 @@ pub struct Registration<'a, P: Provider> {
 }
 
 /// What a send asks for. Immediate data is in host order.
-#[allow(missing_docs, reason = "the variants are those of the verbs")]
 pub enum Operation<'a, P: Provider> {
+    /// A message for the peer's next receive.
     Send,
+    /// One with immediate data.
     SendWithImmediate(u32),
+    /// One that invalidates this key of the peer.
     SendWithInvalidate(u32),
+    /// A write to the peer's memory.
     Write(Remote),
+    /// One that also completes a receive there, with immediate data.
     WriteWithImmediate(Remote, u32),
+    /// A read of the peer's memory.
     Read(Remote),
+    /// The end of this local key.
     LocalInvalidate(u32),
+    /// A fast registration.
     Register(Registration<'a, P>),
 }
 

@@ -78,5 +78,6 @@ LINTS: dict[str, Callable[[], Command]] = {
     "rustfmt-kernel": _kernel_rustfmt,
     "clippy": lambda: products.cargo("clippy", "--workspace", "--all-targets", "--", "-Dwarnings"),
     "clippy-kernel": lambda: _kernel_clippy(kernels.stock()),
+    "rustdoc": lambda: _kernel_clippy(kernels.stock(), "MANA_RDMA_DOCS=1"),
     "clippy-kunit": lambda: _kernel_clippy(kernels.debug(), "MANA_RDMA_KUNIT=1"),
 }

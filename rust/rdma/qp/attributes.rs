@@ -27,27 +27,31 @@ c_enum! {
 
 /// Declares [`Attributes`] and [`Change`] from rows of `field: type = C field, mask bit;`.
 macro_rules! attributes {
-    ($($field:ident: $type:ty = $c_field:ident, $bit:ident;)*) => {
+    ($($(#[$doc:meta])* $field:ident: $type:ty = $c_field:ident, $bit:ident;)*) => {
         /// What has been set on a queue pair since its last reset.
         #[derive(Clone, Copy, Debug, Default)]
-        #[allow(missing_docs, reason = "the fields are those of the verbs")]
         pub struct Attributes {
+            /// The state.
             pub state: State,
+            /// The most payload in a packet of a connection.
             pub path_mtu: Option<Mtu>,
+            /// The way to the peer. Its port is zero if there is none.
             pub route: ah::Attributes,
-            $(pub $field: $type,)*
+            $($(#[$doc])* pub $field: $type,)*
         }
 
         /// A request to modify a queue pair, which has the attributes that are to change.
         #[derive(Clone, Copy, Debug, Default)]
-        #[allow(missing_docs, reason = "the fields are those of the verbs")]
         pub struct Change {
             mask: u32,
             assumed_state: Option<State>,
+            /// The state to move to.
             pub state: Option<State>,
+            /// The most payload in a packet of a connection.
             pub path_mtu: Option<Mtu>,
+            /// The way to the peer.
             pub route: Option<Route>,
-            $(pub $field: Option<$type>,)*
+            $($(#[$doc])* pub $field: Option<$type>,)*
         }
 
         impl Change {
@@ -101,19 +105,33 @@ macro_rules! attributes {
 }
 
 attributes! {
+    /// The Q_Key that a datagram must have to be received.
     qkey: u32 = qkey, IB_QP_QKEY;
+    /// The PSN of the first packet to receive.
     rq_psn: u32 = rq_psn, IB_QP_RQ_PSN;
+    /// The PSN of the first packet to send.
     sq_psn: u32 = sq_psn, IB_QP_SQ_PSN;
+    /// The peer's QP number.
     dest_qp_num: u32 = dest_qp_num, IB_QP_DEST_QPN;
+    /// The most to send, in kbit/s.
     rate_limit: u32 = rate_limit, IB_QP_RATE_LIMIT;
+    /// What the peer may do, as the bits of [`crate::mr::Access`].
     access: i32 = qp_access_flags, IB_QP_ACCESS_FLAGS;
+    /// The partition. There is only number 0.
     pkey_index: u8 = pkey_index, IB_QP_PKEY_INDEX;
+    /// The port.
     port: u8 = port_num, IB_QP_PORT;
+    /// The most READs in flight.
     max_rd_atomic: u8 = max_rd_atomic, IB_QP_MAX_QP_RD_ATOMIC;
+    /// The most READs to answer at once.
     max_dest_rd_atomic: u8 = max_dest_rd_atomic, IB_QP_MAX_DEST_RD_ATOMIC;
+    /// The code of the time that RNR NAKs tell the peer to wait.
     min_rnr_timer: u8 = min_rnr_timer, IB_QP_MIN_RNR_TIMER;
+    /// The wait for an acknowledgement is 4.096 µs times two to this power, or endless for 0.
     timeout: u8 = timeout, IB_QP_TIMEOUT;
+    /// How often to send again after a timeout or a sequence error.
     retry_cnt: u8 = retry_cnt, IB_QP_RETRY_CNT;
+    /// How often to send again after an RNR NAK. 7 stands for no limit.
     rnr_retry: u8 = rnr_retry, IB_QP_RNR_RETRY;
 }
 
