@@ -8,6 +8,7 @@ import pytest
 
 from lab.consumers import measure, pass_cases, run_cases
 from lab.guest import Guest
+from state import settings
 
 # Where Soft-RoCE fails a case: the check that stops it, and the cause.
 NO_MODERATION = "is -95, not 0"
@@ -68,20 +69,16 @@ STATUS_OF_CODES = {
 }
 
 
-@contextlib.contextmanager
-def settings(vm: Guest, **values: int) -> Iterator[None]:
+def other_settings(vm: Guest, **values: int) -> contextlib.AbstractContextManager[None]:
+    """A value that the model has anyway would test nothing new."""
     defaults = vm.model("settings")
-    for name, value in values.items():
-        assert defaults[name] != value
-        vm.model(f"set {name} {value}")
-    yield
-    for name in values:
-        vm.model(f"set {name} {int(defaults[name])}")
+    assert all(defaults[name] != value for name, value in values.items())
+    return settings(vm, **values)
 
 
 @contextlib.contextmanager
 def firmware_without(vm: Guest, features: int) -> Iterator[None]:
-    with settings(vm, features=vm.model("settings")["features"] & ~features):
+    with other_settings(vm, features=vm.model("settings")["features"] & ~features):
         vm.use("none")
         vm.use("rust")
         yield
@@ -121,7 +118,7 @@ def test_cases(boot):
 @pytest.mark.stress
 def test_cases_on_a_device_that_chooses_otherwise(boot):
     (vm,) = boot("rust", kernel="debug")
-    with settings(vm, **OTHER_DEVICE):
+    with other_settings(vm, **OTHER_DEVICE):
         figures = pass_cases(vm, *(case for case in all_cases(vm) if case not in LONG), timeout=900)
     assert figures["ud_reused_qp_id"] == figures["rc_reused_qp_id"] == {"reused": 1}
     assert_nothing_left(vm)
