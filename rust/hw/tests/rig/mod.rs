@@ -118,7 +118,7 @@ impl Sink for Array {
 
 pub struct Cq {
     pub ring: CompletionRing<Ram>,
-    memory: Ram,
+    pub memory: Ram,
     /// The index of the next entry that the device writes.
     pub produced: u32,
 }
@@ -141,6 +141,25 @@ impl Cq {
         let entry = [pair(a, b), pair(c, d), e.into(), 0, 0, 0, 0, trailer];
         self.memory.write(self.produced.wrapping_mul(64), entry);
         self.produced = self.produced.wrapping_add(1);
+    }
+
+    /// One poll for `sides` of a QP, with room for `room` completions.
+    pub fn poll(
+        &mut self,
+        work: &mut WorkQueues<Plain>,
+        sides: Sides,
+        room: usize,
+    ) -> Vec<Completion> {
+        let mut out = Array(Vec::new(), room);
+        let mut budget = u32::MAX;
+        while out.has_room() {
+            let Some(cqe) = self.ring.peek() else {
+                work.flush(sides, &mut out);
+                break;
+            };
+            work.poll(&mut self.ring, cqe, sides, &mut budget, &mut out);
+        }
+        out.0
     }
 }
 
@@ -233,17 +252,7 @@ impl Rig {
 
     /// One poll with room for `room` completions.
     pub fn poll(&mut self, room: usize) -> Vec<Completion> {
-        let mut out = Array(Vec::new(), room);
-        let mut budget = u32::MAX;
-        while out.has_room() {
-            let Some(cqe) = self.cq.ring.peek() else {
-                self.work.flush(BOTH, &mut out);
-                break;
-            };
-            self.work
-                .poll(&mut self.cq.ring, cqe, BOTH, &mut budget, &mut out);
-        }
-        out.0
+        self.cq.poll(&mut self.work, BOTH, room)
     }
 
     /// Polls `room` at a time until nothing comes.

@@ -1,0 +1,5 @@
+// SPDX-License-Identifier: GPL-2.0
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| mana_hw_fuzz::datagram(bytes));

@@ -1,0 +1,227 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the driver makes of the bytes that the device and programs give it.
+
+use super::Input;
+use crate::rig::{limits, Bells, Cq, Ram, MASK};
+use mana_hw::{
+    abi::RssRequest,
+    command::{
+        adapter::{Capabilities, QueryCapabilities},
+        ethernet::{Steer, STEERING_ENTRIES},
+        queue::{CreatedQp, Depths},
+        Command, ReplyHeader, RequestHeader,
+    },
+    completion::CQE_SIZE,
+    fast_mr::{self, Mapping},
+    id::{QueueGroup, QueueId, VportHandle, WqHandle},
+    key::Rights,
+    limits::{ring_size, Limits},
+    moderation::Moderation,
+    ring::{Memory, Register},
+    status::{Status, VendorError},
+    wqe, PAGE_SIZE,
+};
+use std::collections::VecDeque;
+
+/// The group that the last word of a CQE names.
+fn group(trailer: u32) -> QueueGroup {
+    match (trailer >> 24) & 1 {
+        0 => QueueGroup::of_receive(QueueId(trailer)),
+        _ => QueueGroup::of_send(QueueId(trailer)),
+    }
+}
+
+/// A CQ gives what the device wrote, in order, and survives whatever else is written to it.
+pub fn completions(bytes: &[u8]) {
+    let mut input = Input(bytes);
+    let entries = 1 << input.below(7);
+    let (mut cq, bells) = (Cq::new(entries), Bells::default());
+    // What must be in the ring, for as long as the device keeps to the rules.
+    let mut expected = Some(VecDeque::new());
+    while !input.is_empty() {
+        let was_overrun = cq.ring.is_overrun();
+        let mut trailer = || input.below(32) | (input.below(2) << 24);
+        let (first, second) = (trailer(), trailer());
+        match input.take::<u8>() {
+            0..110
+                if expected
+                    .as_ref()
+                    .is_none_or(|it| it.len() < entries as usize) =>
+            {
+                cq.produce(first, input.take());
+                expected
+                    .iter_mut()
+                    .for_each(|it| it.push_back(group(first)));
+            }
+            0..210 => {
+                let found = cq.ring.peek().map(|cqe| cqe.group());
+                if let Some(expected) = &mut expected {
+                    assert_eq!(found, expected.pop_front());
+                    assert!(!cq.ring.is_overrun());
+                }
+                assert!(found.is_none() || !was_overrun);
+                if found.is_some() {
+                    cq.ring.advance();
+                }
+                cq.ring.keep_pace(&bells);
+            }
+            210..235 => cq.ring.arm(&bells),
+            235..255 => {
+                let gone = [first, second].map(group);
+                cq.ring.discard(&bells, gone);
+                if let Some(expected) = &mut expected {
+                    expected.retain(|entry| !gone.contains(entry));
+                }
+            }
+            255 => {
+                let entry: [u64; 8] = input.take();
+                cq.memory.write(input.below(entries) * CQE_SIZE, entry);
+                expected = None;
+            }
+        }
+        assert!(cq.ring.is_overrun() || !was_overrun);
+        for (register, id, position) in bells.take() {
+            assert_eq!((register, id), (Register::Completion, 5));
+            assert!(position & !(1 << 31) < 8 * entries);
+        }
+    }
+}
+
+/// Whatever is admitted has rings that hold it, in entries that the device can take.
+fn check_rings(limits: &Limits, depths: &Depths) {
+    let (connected, datagram) = (
+        limits.connected_rings(depths),
+        limits.datagram_rings(depths),
+    );
+    assert_eq!(connected.is_some(), limits.admit(depths));
+    assert_eq!(datagram.is_some(), limits.admit(depths));
+    let (Some([sq, _, mmq, reads, rq]), Some([datagram_sq, datagram_rq])) = (connected, datagram)
+    else {
+        return;
+    };
+    let read_size = wqe::receive_size(depths.send_sges.min(limits.max_recv_sge));
+    let receive_size = wqe::receive_size(depths.receive_sges);
+    let datagram_size = wqe::datagram_size(depths.send_sges);
+    for (ring, depth, entry, longest) in [
+        (sq, depths.sends, wqe::extended_size(depths.send_sges), 512),
+        (mmq, depths.sends, wqe::extended_size(1), 512),
+        (reads, depths.sends, read_size, 256),
+        (rq, depths.receives, receive_size, 256),
+        (datagram_sq, depths.sends, datagram_size, 512),
+        (datagram_rq, depths.receives, receive_size, 256),
+    ] {
+        assert!(entry <= longest);
+        assert!(ring.is_power_of_two() && ring >= PAGE_SIZE);
+        assert!(u64::from(depth) * u64::from(entry) <= ring.into());
+        // CQEs name a position in 24 bits, which a full ring must not lap.
+        assert!(ring / wqe::UNIT <= MASK);
+    }
+}
+
+fn check_cq(limits: &Limits, entries: u32) {
+    match limits.cq_size(entries) {
+        Some(size) => assert!(entries != 0 && ring_size(size) / CQE_SIZE >= entries),
+        None => assert!(entries == 0 || entries > limits.max_cqe),
+    }
+}
+
+/// Firmware's replies and events: headers, limits, queue ids and error codes.
+pub fn replies(bytes: &[u8]) {
+    let mut input = Input(bytes);
+    let reported: Capabilities = input.take();
+    let rdma = Limits::rdma(&reported, input.flag());
+    for limits in [rdma, Limits::ethernet(&input.take())] {
+        check_cq(&limits, limits.max_cqe);
+        assert!(limits.max_mr.max(limits.max_mw) <= MASK);
+        assert_eq!(limits.page_size_cap.trailing_zeros(), PAGE_SIZE.ilog2());
+    }
+    let deepest = Depths {
+        sends: rdma.max_qp_wr,
+        receives: rdma.max_qp_wr,
+        send_sges: rdma.max_send_sge,
+        receive_sges: rdma.max_recv_sge,
+    };
+    assert!(rdma.admit(&deepest));
+    assert!(deepest.send_sges <= reported.send_sges);
+    assert!(deepest.receive_sges <= reported.receive_sges);
+    check_rings(&rdma, &deepest);
+
+    let (opcode, activity) = (QueryCapabilities::OPCODE, input.take());
+    let mut reply: ReplyHeader = input.take();
+    (reply.reply.code, reply.activity) = (input.near(opcode.code, 1), input.near(activity, 2));
+    assert_eq!(
+        RequestHeader::new(opcode, (0, 0), 0, activity).is_answered_by(&reply),
+        (reply.reply.code, reply.activity) == (opcode.code, activity)
+    );
+
+    // An event names a QP by one of its receive queues, and must reach no other.
+    let created: CreatedQp<6> = input.take();
+    for ours in { created.ids }.map(|id| QueueId(id.0 >> input.below(16))) {
+        let named = QueueId(input.near(ours.0, 1));
+        assert_ne!(QueueGroup::of_receive(named), QueueGroup::of_send(ours));
+        if ours.is_valid() && named.is_valid() {
+            let is_ours = QueueGroup::of_receive(named) == QueueGroup::of_receive(ours);
+            assert_eq!(is_ours, named.0 / 4 == ours.0 / 4);
+        }
+    }
+
+    let error = VendorError(input.take::<u16>() >> input.below(8));
+    assert!(
+        error.0 < 1 << 10 || error == VendorError::FLUSHED || error.status() == Status::General
+    );
+}
+
+/// The numbers of programs and consumers: depths, steering, fast registrations and moderation.
+pub fn requests(bytes: &[u8]) {
+    let mut input = Input(bytes);
+    let depths = Depths {
+        sends: input.number(),
+        receives: input.number(),
+        send_sges: input.near(22, 1),
+        receive_sges: input.near(8, 1),
+    };
+    check_rings(&limits(), &depths);
+    check_cq(&limits(), input.number());
+
+    let (request, count): (RssRequest, _) = (input.take(), 1 << input.below(7));
+    let queues = (0..count).map(|index: u32| WqHandle(index.into()));
+    let steer = Steer::new(VportHandle(1), queues, request.key);
+    assert_eq!(steer.key, request.key);
+    for index in 0..STEERING_ENTRIES {
+        assert_eq!(steer.table[index].0, index as u64 % u64::from(count));
+    }
+
+    let mapping = Mapping {
+        pages: input.number(),
+        page_size: input.near(0, 1) ^ (1 << input.below(32)),
+        iova: input.take(),
+        length: input.take(),
+        rights: Rights::default(),
+    };
+    let (buffer, stored) = (Ram::new(PAGE_SIZE), mapping.pages.min(fast_mr::MAX_PAGES));
+    (0..stored).for_each(|page| fast_mr::set_page(&buffer, page, (page * PAGE_SIZE).into()));
+    let is_possible = mapping.pages == stored
+        && mapping.page_size.is_power_of_two()
+        && mapping.page_size >= PAGE_SIZE;
+    let length = mapping.describe(&buffer);
+    assert_eq!(length.is_some(), is_possible);
+    assert!(length.is_none_or(|length| (stored * 8 + 64..=PAGE_SIZE).contains(&length)));
+    for page in 0..stored {
+        assert_eq!(buffer.word(page * 8, 0), (page * PAGE_SIZE) | 1);
+    }
+
+    let (count, period): (u16, u16) = (input.take(), input.take());
+    let (mut moderation, mut passed) = (Moderation::new(count, period), 0);
+    while !input.is_empty() {
+        moderation.polled(input.near(7, 1) / 8);
+        match moderation.hold() {
+            Some(held) => {
+                assert!(count > 1 && period != 0 && held == period.max(8));
+                passed = 0;
+            }
+            None => passed += 1,
+        }
+        assert!(passed <= 32 || count <= 1 || period == 0);
+    }
+}

@@ -1,0 +1,56 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The bodies of the fuzz targets. Each turns any bytes into a case, and panics if that goes wrong.
+//!
+//! `fuzz/` runs them under libFuzzer, and `tests/seeded.rs` on seeded bytes.
+
+mod decoders;
+mod queues;
+
+pub use decoders::{completions, replies, requests};
+pub use queues::{connected, datagram};
+
+use zerocopy::{FromBytes, IntoBytes};
+
+/// The bytes of a case. Zeroes follow the last.
+struct Input<'a>(&'a [u8]);
+
+impl Input<'_> {
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn take<T: FromBytes + IntoBytes>(&mut self) -> T {
+        let (taken, rest) = self.0.split_at(size_of::<T>().min(self.0.len()));
+        self.0 = rest;
+        let mut value = T::new_zeroed();
+        value.as_mut_bytes()[..taken.len()].copy_from_slice(taken);
+        value
+    }
+
+    /// A number below `limit`, which is 256 at most.
+    fn below(&mut self, limit: u32) -> u32 {
+        u32::from(self.take::<u8>()) % limit
+    }
+
+    fn flag(&mut self) -> bool {
+        self.below(2) != 0
+    }
+
+    fn pick<T: Copy, const N: usize>(&mut self, values: [T; N]) -> T {
+        values[self.below(N as u32) as usize]
+    }
+
+    /// Any number, with small ones as likely as large ones.
+    fn number(&mut self) -> u32 {
+        self.take::<u32>() >> self.below(32)
+    }
+
+    /// Mostly a number that is within a few `step`s of `center`.
+    fn near(&mut self, center: u32, step: u32) -> u32 {
+        match self.below(16) {
+            15 => self.take(),
+            steps => center.wrapping_add(steps.wrapping_sub(7).wrapping_mul(step)),
+        }
+    }
+}
