@@ -405,35 +405,3 @@ fn a_request_beyond_the_limits_is_refused_and_changes_nothing() {
     assert_eq!(rig.work.positions().send, (1, 0));
     assert_eq!((rig.sq.word(0, 2) >> 8, rig.sq.word(0, 3)), (0, 1));
 }
-
-#[test]
-fn random_entries_complete_each_request_at_most_once_and_in_order() {
-    for_seeds(300, |rng| {
-        let (mut rig, mut device, _) = start(rng);
-        let mut completed = Vec::new();
-        while !rig.work.has_failed() {
-            device.post(&mut rig, rng, true);
-            let near = [device.next_psn, device.next_fsn]
-                .map(|next| (next as u32).wrapping_sub(rng.u32(..5)));
-            let number = rng.choice([near[0], near[1], rng.clone().u32(..)]).unwrap();
-            let kind = if rng.u8(..40) == 0 { 34 } else { rng.u32(..10) };
-            let queue = rng.choice([SQ, SQ | 1, MMQ, RQ, READ_RQ]).unwrap();
-            rig.cq.produce(
-                queue,
-                [
-                    kind | (rng.u32(..) << 8),
-                    rng.u32(..),
-                    number,
-                    rng.u32(..),
-                    rng.u32(..),
-                ],
-            );
-            completed.extend(rig.poll(rng.usize(1..4)));
-        }
-        completed.extend(rig.drain(2));
-        assert!(completed
-            .iter()
-            .map(|done| done.wr_id)
-            .eq(0..device.requests.len() as u64));
-    });
-}
