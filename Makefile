@@ -1,14 +1,25 @@
 # SPDX-License-Identifier: GPL-2.0
 
 KDIR ?= /lib/modules/$(shell uname -r)/build
-export KDIR
+# Where the kernel's Rust metadata is rebuilt, if KDIR lacks it.
+METADATA ?= build/metadata
+export KDIR METADATA
 
-.PHONY: module run test stress lint kunit bench host clean help
+.PHONY: module install uninstall deb run test stress lint kunit bench host clean help
 
 module: ## build/module/mana_rdma.ko, for the running kernel or for KDIR
-	@scripts/check-kdir "$$KDIR"
-	$(MAKE) -C "$$KDIR" M="$$PWD" MO="$$PWD/build/module" modules
+	@kdir=$$(scripts/prepare-kdir "$$KDIR" "$$METADATA") && \
+		$(MAKE) -C "$$kdir" M="$$PWD" MO="$$PWD/build/module" modules
 	@echo "The module is build/module/mana_rdma.ko"
+
+install: module ## installs the module and the self-test, and replaces mana_ib
+	@packaging/install build/module/mana_rdma.ko
+
+uninstall: ## undoes install, for every kernel
+	@packaging/uninstall
+
+deb: ## the DKMS package, in build/
+	@packaging/make-deb
 
 run: host ## RDMA traffic between two VMs
 	@scripts/demo
@@ -16,7 +27,7 @@ run: host ## RDMA traffic between two VMs
 test: host ## lints, host tests, KUnit and VM tests
 	@scripts/check lint cargo vm
 
-stress: host ## the slow pairings, fault sweeps and runs on the debug kernel
+stress: host ## the slow pairings, fault sweeps, runs on the debug kernel, installation and arm64
 	@scripts/pytest -m stress
 
 lint: host ## the lints alone
@@ -31,8 +42,8 @@ bench: host ## both drivers side by side
 host:
 	@scripts/prepare-host
 
-clean: ## removes build/, and keeps the cache of the root and the kernels
-	rm -rf build
+clean: ## removes build/, and but for the kernels' Rust metadata, and keeps the cache
+	[ ! -d build ] || find build -mindepth 1 -maxdepth 1 ! -name metadata -exec rm -rf {} +
 
 help:
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile

@@ -63,6 +63,10 @@ impl Mana {
             vectors: gdma.vectors(),
             device_memory: is_rdma,
         };
+        if is_rdma {
+            // mana-rdma-selftest reads this line.
+            dev_info!(device, "firmware features {:#x}\n", limits.features());
+        }
         if is_rdma && !limits.has_kernel_rc() {
             dev_info!(
                 device,

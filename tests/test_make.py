@@ -26,24 +26,27 @@ def test_builds_for_kdir():
 
 
 @pytest.mark.parametrize(
-    ("config", "metadata", "argument", "message"),
+    ("release", "config", "argument", "message"),
     [
-        (None, False, "V=0", "no kernel headers"),
-        (GOOD, True, "KDIR=/tmp/a b", "without spaces"),
-        ("CONFIG_MICROSOFT_MANA=m\n", False, "V=0", "built without Rust"),
-        ("CONFIG_RUST=y\n", True, "V=0", "has no mana.ko"),
-        (GOOD, False, "V=0", "lacks the kernel's Rust metadata"),
-        (GOOD, True, "RUSTC=absent", "absent is not installed"),
-        (GOOD, True, "V=0", "built with 'rustc 1.0.0'"),
+        (None, GOOD, "V=0", "no kernel headers"),
+        ("7.3.1", GOOD, "KDIR=/tmp/a b", "without spaces"),
+        ("6.12.1", GOOD, "V=0", "Linux 6.12.1 is not supported.\nUse Linux 7.3."),
+        ("7.30.1", GOOD, "V=0", "Linux 7.30.1 is not supported"),
+        ("7.3.1", "CONFIG_MICROSOFT_MANA=m\n", "V=0", "built without Rust"),
+        ("7.3.1", "CONFIG_RUST=y\n", "V=0", "has no mana.ko"),
+        ("7.3.1", GOOD, "RUSTC=absent", "absent is not installed"),
+        ("7.3.1", GOOD, "V=0", "built with 'rustc 1.0.0'"),
+        ("7.3.1", GOOD, "RUSTC=/tmp/kdir/rustc", "lacks the kernel's Rust metadata"),
     ],
-    ids=["headers", "path", "rust", "mana", "metadata", "no-rustc", "wrong-rustc"],
+    ids=["headers", "path", "old", "new", "rust", "mana", "no-rustc", "wrong-rustc", "metadata"],
 )
-def test_names_the_cause(tmp_path, config, metadata, argument, message):
-    if config:
-        (tmp_path / ".config").write_text(config)
-    if metadata:
-        (tmp_path / "rust").mkdir()
-        (tmp_path / "rust/libkernel.rmeta").touch()
+def test_names_the_cause(tmp_path, release, config, argument, message):
+    (tmp_path / ".config").write_text(config)
+    (tmp_path / "rustc").write_text("#!/bin/sh\necho rustc 1.0.0\n")
+    (tmp_path / "rustc").chmod(0o755)
+    if release:
+        (tmp_path / "include/generated").mkdir(parents=True)
+        (tmp_path / "include/generated/utsrelease.h").write_text(f'#define UTS_RELEASE "{release}"')
     result = make("KDIR=/tmp/kdir", argument, binds={"/tmp/kdir": tmp_path})
     assert result.returncode != 0
     assert message in result.stderr

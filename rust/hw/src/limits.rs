@@ -104,6 +104,11 @@ impl Limits {
         }
     }
 
+    /// Every feature bit that firmware reported, also those that the driver does not know.
+    pub fn features(&self) -> u64 {
+        self.features
+    }
+
     /// Whether the firmware has `feature`.
     #[inline]
     pub fn has(&self, feature: Feature) -> bool {
