@@ -29,23 +29,24 @@ class Kernel:
     make_flags: tuple[str, ...]
 
 
-def _fetch(directory: Path) -> None:
-    backports = Suite(f"{root.SUITE}-backports")
+def newest(backports: Suite, *parts: str) -> tuple[str, str]:
+    """The version and release of the newest kernel that has its source and linux-PART-RELEASE."""
     for version in backports.versions(f"linux-source-{SERIES}"):
         release = f"{version.split('-')[0]}+deb13-{FLAVOUR}"
-        parts = [
-            f"linux-{part}-{release}" for part in ("base", "binary-unsigned", "modules", "headers")
-        ]
-        if all(version in backports.versions(part) for part in parts):
-            break
-    else:
-        raise Failure(
-            f"{backports.name} has no complete Linux {SERIES}: "
-            "set SERIES in scripts/lab/kernels.py to a series that it has"
-        )
-    backports.unpack(
-        (f"{name}={version}" for name in [*parts, f"linux-source-{SERIES}"]), directory
+        if all(version in backports.versions(f"linux-{part}-{release}") for part in parts):
+            return version, release
+    raise Failure(
+        f"{backports.name} has no complete Linux {SERIES}: "
+        "set SERIES in scripts/lab/kernels.py to a series that it has"
     )
+
+
+def _fetch(directory: Path) -> None:
+    backports = Suite(f"{root.SUITE}-backports")
+    parts = ("base", "binary-unsigned", "modules", "headers")
+    version, release = newest(backports, *parts)
+    names = [*(f"linux-{part}-{release}" for part in parts), f"linux-source-{SERIES}"]
+    backports.unpack((f"{name}={version}" for name in names), directory)
     archive = directory / f"usr/src/linux-source-{SERIES}.tar.xz"
     step(
         "Unpacking the kernel source",

@@ -177,18 +177,20 @@ class Machine:
         device = f"virtio-net-pci,netdev=link,mac={self._mac},romfile="
         return ["-netdev", backend, "-device", device]
 
+    def _platform(self, arguments: str) -> list[str]:
+        """QEMU, the board and what it boots."""
+        command = ["qemu-system-x86_64", "-machine", "q35,sata=off,smbus=off,i8042=off"]
+        command += _accelerator(self.options)
+        return [*command, "-kernel", str(root.inner(self.kernel.image)), "-append", arguments]
+
     def _start_qemu(self, arguments: str, devices: list[str], terminal: bool) -> None:
-        accelerator = _accelerator(self.options)
-        command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot"]
-        command += ["-machine", "q35,memory-backend=memory,sata=off,smbus=off,i8042=off"]
+        command = [*self._platform(arguments), "-nodefaults", "-display", "none", "-no-reboot"]
         command += ["-object", f"memory-backend-memfd,id=memory,size={MEMORY},share=on"]
-        command += ["-m", MEMORY, "-smp", str(self.options.cpus), *accelerator]
-        command += ["-kernel", str(root.inner(self.kernel.image)), "-append", arguments]
+        command += ["-machine", "memory-backend=memory", "-m", MEMORY]
+        command += ["-smp", str(self.options.cpus)]
         command += ["-serial", f"file:{RUN}/{self.console.name}", *devices]
         self.console.touch()
-        self._qemu = self._spawn(
-            "qemu", command, {KVM: KVM} if "kvm" in accelerator else {}, terminal
-        )
+        self._qemu = self._spawn("qemu", command, {KVM: KVM} if "kvm" in command else {}, terminal)
         self.link.resources.callback(self.stop)
         self._qemu.wait_until(lambda: "waiting for connection" in self._qemu.log.read_text())
         port = self.link.resources.enter_context(self.link.connect(self._socket("agent").name))

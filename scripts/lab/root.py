@@ -64,12 +64,13 @@ def _check_host() -> None:
         )
 
 
-def _bootstrap(packages: list[str], directory: Path) -> None:
+def bootstrap(packages: list[str], directory: Path, *extra: str) -> None:
+    """Fills `directory` with a Debian that has `packages`. `extra` goes to mmdebstrap."""
     archive = directory.with_suffix(".tar")
     sources = [f"deb {url} {SUITE} main"] if (url := _host_mirror()) else []
     add_backports = f"sed -i '1{{p; s/ {SUITE} / {SUITE}-backports /}}' \"$1/etc/apt/sources.list\""
     options = ["--variant=apt", f"--keyring={KEYRING}", f"--include={','.join(packages)}"]
-    options.append(f"--setup-hook={add_backports}")
+    options += [f"--setup-hook={add_backports}", *extra]
     options += [f'--aptopt={name} "{value}"' for name, value in host_apt_policy().items()]
     step("Making the Debian root", ["mmdebstrap", *options, SUITE, archive, *sources])
     unpack = ["tar", "--extract", "--no-same-owner", "--exclude=./dev/*"]
@@ -87,7 +88,7 @@ def path() -> Path:
     _check_host()
     lines = (PROJECT / "config/root.packages").read_text().splitlines()
     packages = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
-    return cached(f"root-{key(*packages)}", functools.partial(_bootstrap, packages))
+    return cached(f"root-{key(*packages)}", functools.partial(bootstrap, packages))
 
 
 def enter(
@@ -96,15 +97,18 @@ def enter(
     env: Mapping[str, str] | None = None,
     binds: Mapping[Path, Path] | None = None,
     network: bool = False,
+    system: Path | None = None,
 ) -> Command:
     """A command line that runs `command` in the root, and ends all it started when it ends.
 
-    `binds` maps paths in the root to the host's paths that appear there.
+    `binds` maps paths in the root to the host's paths that appear there. `system` is another
+    root to use, which unlike the private one is writable.
     """
     variables = {**ENVIRONMENT, **(env or {})}
     line: list[str | Path] = ["bwrap", "--unshare-all", "--die-with-parent", "--clearenv"]
     # virtiofsd expects uid 0 to have capabilities. They hold only in the new user namespace.
-    line += ["--uid", "0", "--gid", "0", "--cap-add", "ALL", "--ro-bind", path(), "/"]
+    line += ["--uid", "0", "--gid", "0", "--cap-add", "ALL"]
+    line += ["--bind", system, "/"] if system else ["--ro-bind", path(), "/"]
     line += ["--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp"]
     for inside, outside in {**BINDS, **(binds or {})}.items():
         line += ["--dev-bind", outside, inside]
