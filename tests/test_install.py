@@ -1,0 +1,214 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The package and `make install`, on stock Debian with the declared dependencies.
+
+Whatever compiles runs outside the VM, in the root that the VM then boots from.
+"""
+
+import re
+import shutil
+
+import pytest
+
+from lab import kernels, system
+from lab.guest import Guest
+
+pytestmark = pytest.mark.stress
+
+SOURCE = f"linux-source-{kernels.SERIES}"
+DEB = "./mana_rdma/build/mana-rdma-dkms_*_all.deb"
+STATE = "ip -brief address; lsmod | cut -d ' ' -f 1 | grep mana; rdma link; ls -lR /etc"
+
+
+def drivers(vm: Guest) -> dict[str, str]:
+    """The module that drives each auxiliary device."""
+    listing = vm.run("cd /sys/bus/auxiliary/devices && stat -c %N mana.*/driver/module")
+    return {line.split(".")[1]: line.split("/")[-1].strip("'") for line in listing.splitlines()}
+
+
+def both(module: str) -> dict[str, str]:
+    return {"eth": module, "rdma": module}
+
+
+def link_up(vm: Guest) -> None:
+    vm.run(f"ip link set eth0 up && ip address add {vm.address}/24 dev eth0")
+    vm.run("until grep -q ffff /sys/class/infiniband/mana_0/ports/1/gids/*; do sleep 0.1; done")
+
+
+def selftest_passes(vm: Guest) -> str:
+    report = vm.run("mana-rdma-selftest")
+    assert report.splitlines()[-1].startswith("PASS")
+    assert report.count("bytes arrived intact") == 2
+    return report
+
+
+def selftest_failure(vm: Guest) -> str:
+    job = vm.start("mana-rdma-selftest")
+    report = job.wait(check=False)
+    assert job.status == 1, report
+    return report.splitlines()[-1]
+
+
+def initramfs(machine: system.System) -> str:
+    return machine.run(f"lsinitramfs /boot/initrd.img-{machine.release}")
+
+
+def load_order(machine: system.System, arguments: str) -> list[str]:
+    plan = machine.run(f"modprobe -S {machine.release} --show-depends {arguments}")
+    return re.findall(r"(mana_\w+)\.ko", plan)
+
+
+@pytest.fixture(scope="module")
+def with_package():
+    """The package on Debian's own kernel. Every later initramfs has mana_ib."""
+    with system.stock().copy() as machine:
+        machine.clone_checkout()
+        machine.run("make -C mana_rdma deb && echo mana_ib >>/etc/initramfs-tools/modules")
+        assert "keeps mana_ib" in machine.apt(f"install {DEB}")
+        yield machine
+
+
+@pytest.fixture(scope="module")
+def upgraded(with_package):
+    """The supported kernel comes after the package, so it is the kernel's hook that builds."""
+    with with_package.copy() as machine:
+        output = machine.install_kernel()
+        status = machine.run("dkms status; cat /var/lib/dkms/*/*/build/make.log || true")
+        assert f"{machine.release}, x86_64: installed" in status, output
+        yield machine
+
+
+@pytest.fixture(scope="module")
+def with_clone():
+    with system.stock().copy() as machine:
+        machine.install_kernel()
+        machine.clone_checkout()
+        yield machine
+
+
+def make(machine: system.System, arguments: str = "") -> str:
+    """Outside the VM, the running kernel is not the one to build for."""
+    kdir = f"/lib/modules/{machine.release}/build"
+    return f"make -C mana_rdma {kernels.JOBS} KDIR={kdir} METADATA={system.METADATA} {arguments}"
+
+
+def test_the_package_is_lintian_clean(with_package):
+    with system.with_lintian().copy() as machine:
+        shutil.copy(next((with_package.path / "root").glob(DEB)), machine.path / "root")
+        output = machine.run("lintian --allow-root --fail-on error,warning,info -I *.deb")
+    assert output == ""
+
+
+def test_dkms_signs_with_the_machines_key(upgraded):
+    signer = upgraded.run(f"modinfo -k {upgraded.release} --field sig_key mana_rdma")
+    key = upgraded.run("openssl x509 -inform DER -in /var/lib/dkms/mok.pub -noout -serial")
+    assert int(signer.replace(":", ""), 16) == int(key.removeprefix("serial="), 16)
+
+
+class TestPackageAfterReboot:
+    @pytest.fixture(scope="class")
+    def vm(self, upgraded):
+        with upgraded.boot(upgraded.release) as vm:
+            link_up(vm)
+            yield vm
+
+    def test_the_initramfs_binds_both_devices(self, vm):
+        assert drivers(vm) == both("mana_rdma")
+        in_initramfs, systemd, _ = vm.run("dmesg").partition("systemd[1]")
+        assert systemd
+        assert re.search(r"mana_rdma mana.rdma.\d: firmware features", in_initramfs)
+
+    def test_the_selftest_passes_and_changes_nothing(self, vm, upgraded):
+        before = vm.run(STATE)
+        report = selftest_passes(vm)
+        assert vm.run(STATE) == before
+        settings = vm.model("settings")
+        assert upgraded.release in report
+        assert re.search(r"mana.rdma.\d: mana_rdma", report)
+        assert f"features {settings['features']:#x}" in report
+        assert f"max_qp: {settings['max_qp']}\n" in report
+
+    def test_the_selftest_fails_with_the_link_down(self, vm):
+        vm.model("link down")
+        vm.run("until rdma link show mana_0/1 | grep -q 'state DOWN'; do sleep 0.1; done")
+        assert "FAIL: the link is down" in selftest_failure(vm)
+        vm.model("link up")
+
+    def test_a_refused_signature_leaves_mana_ib_and_the_selftest_fails(self, vm):
+        """As under Secure Boot before the key is enrolled. This cannot be undone."""
+        vm.run("echo 1 >/sys/module/module/parameters/sig_enforce")
+        vm.run("rmmod mana_ib mana_rdma && udevadm trigger --settle -c add -s auxiliary")
+        assert drivers(vm) == both("mana_ib")
+        assert "FAIL: the C driver mana_ib is bound" in selftest_failure(vm)
+
+    def test_the_selftest_fails_without_a_nic(self, vm):
+        vm.run("echo 1 >/sys/class/net/eth0/device/remove")
+        assert "FAIL: there is no MANA NIC" in selftest_failure(vm)
+
+
+def test_a_second_kernel_without_a_build_gets_mana_ib(upgraded):
+    upgraded.apt(f"install --no-download linux-image-{upgraded.old_release}")
+    with upgraded.boot(upgraded.old_release) as vm:
+        assert vm.run("uname -r").strip() == upgraded.old_release
+        assert drivers(vm) == both("mana_ib")
+        assert "mana_rdma is not installed for this kernel" in selftest_failure(vm)
+
+
+def test_the_package_builds_for_a_kernel_that_is_there(with_clone):
+    with with_clone.copy() as machine:
+        machine.run("make -C mana_rdma deb")
+        machine.apt(f"install {DEB}")
+        assert f"{machine.release}, x86_64: installed" in machine.run("dkms status")
+        assert load_order(machine, "mana_ib") == ["mana_rdma", "mana_ib"]
+        assert load_order(machine, "--ignore-install mana_ib") == ["mana_ib"]
+
+
+def test_a_failed_build_does_not_stop_a_kernel_upgrade(with_package):
+    with with_package.copy() as machine:
+        machine.run("sed -i '$a #error broken' /usr/src/mana-rdma-*/include/bindings.h")
+        assert "make.log" in machine.install_kernel()
+        assert "broken" in machine.run("cat /var/lib/dkms/mana-rdma/*/build/make.log")
+        assert re.findall(r"mana_\w+\.ko", initramfs(machine)) == ["mana_ib.ko"]
+        assert load_order(machine, "auxiliary:mana.rdma") == ["mana_ib"]
+
+
+def test_make_install_and_uninstall(with_clone):
+    with with_clone.copy() as machine:
+        machine.run(make(machine))
+        assert "Rebuilding" not in machine.run(make(machine, "install"))
+        # It has no mana_ib, and takes minutes to make under emulation.
+        assert "mana_ib" not in initramfs(machine)
+        machine.run("sed -i '/^update_initramfs=/s/yes/no/' /etc/initramfs-tools/update-*.conf")
+        with machine.boot(machine.release) as vm:
+            assert drivers(vm) == both("mana_rdma")
+            link_up(vm)
+            selftest_passes(vm)
+
+            vm.run("make -C mana_rdma uninstall", timeout=300)
+            assert drivers(vm) == both("mana_ib")
+            assert machine.run("find /usr /etc -name 'mana?rdma*'") == ""
+
+            vm.run("make -C mana_rdma --assume-old=module install", timeout=300)
+            assert drivers(vm) == both("mana_rdma")
+
+        machine.run(
+            f"sed -i '/\\sib_register_device\\s/d' /lib/modules/{machine.release}/build/M*.symvers"
+        )
+        refusal = machine.attempt("make -C mana_rdma --assume-old=module install")
+        assert refusal.returncode != 0
+        assert "does not export these symbols:\nib_register_device\n" in refusal.stdout
+
+
+def test_a_missing_source_stops_the_build(with_clone):
+    other_version = f"/^Package: {SOURCE}$/,/^$/s/^Version: .*/Version: 0.1/"
+    cure = f"\nRun 'sudo apt-get install {SOURCE}={kernels.SERIES}"
+    with with_clone.copy() as machine:
+        for damage, message in [
+            ("dpkg --remove rust-src", "is not installed.\nRun 'sudo apt-get install rust-src'"),
+            (f"sed -i '{other_version}' /var/lib/dpkg/status", f"{SOURCE} is 0.1.{cure}"),
+            (f"dpkg --remove {SOURCE}", f"{SOURCE} is not installed.{cure}"),
+        ]:
+            machine.run(damage)
+            result = machine.attempt(make(machine, "METADATA=build/metadata"))
+            assert result.returncode != 0
+            assert message in result.stdout
+            assert "Rebuilding" not in result.stdout
