@@ -153,6 +153,15 @@ def test_a_second_kernel_without_a_build_gets_mana_ib(upgraded):
         assert "mana_rdma is not installed for this kernel" in selftest_failure(vm)
 
 
+def test_removing_the_package_restores_mana_ib(upgraded):
+    with upgraded.copy() as machine:
+        machine.apt("remove mana-rdma-dkms")
+        assert "mana_rdma.ko" not in initramfs(machine)
+        assert machine.run("find /usr /etc /var/lib/dkms -name 'mana?rdma*'") == ""
+        with machine.boot(machine.release) as vm:
+            assert drivers(vm) == both("mana_ib")
+
+
 def test_the_package_builds_for_a_kernel_that_is_there(with_clone):
     with with_clone.copy() as machine:
         machine.run("make -C mana_rdma deb")
