@@ -34,7 +34,7 @@ pub const EQE_SIZE: u64 = 16;
 
 /// A ring that the device writes. Its last three bits in each entry count the laps.
 pub struct Ring {
-    region: Region,
+    pub region: Region,
     pub entries: u64,
     /// The next index. It starts one lap in, so that zeroed memory holds no entry.
     pub produced: u64,

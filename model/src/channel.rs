@@ -27,24 +27,42 @@ pub struct Channel {
     sq: Wq,
     rq: Wq,
     replies: Vec<(Instant, Vec<u8>)>,
+    /// A reply that will take the place of the next one.
+    overdue: Option<Vec<u8>>,
+    /// The replies whose place was taken.
+    displaced: Vec<Vec<u8>>,
     /// A fault has fired, so the driver may be unable to destroy what an object waits for.
     leaky: bool,
     /// A reply was missing, late or wrong, so the driver's view of the objects may be too.
     pub confused: bool,
 }
 
+impl Channel {
+    /// Ends the effects of faults: all replies that were held back are now due.
+    pub fn recover(&mut self) {
+        let held = self.overdue.take().into_iter().chain(self.displaced.drain(..));
+        self.replies.extend(held.map(|reply| (Instant::now(), reply)));
+        self.confused = false;
+    }
+}
+
+#[derive(Clone)]
 pub enum Effect {
     Refuse(u32),
     Drop,
     Mute,
     Late(Duration),
+    Overdue,
     Patch(usize, Vec<u8>),
+    Resize(usize),
 }
 
 pub struct Fault {
     /// `None` for any command but the poll for statistics.
     pub command: Option<u32>,
     pub countdown: u32,
+    /// Whether it also hits every later command.
+    pub lasting: bool,
     pub effect: Effect,
 }
 
@@ -112,7 +130,8 @@ impl Device {
         self.bus.cqs.insert(QUEUE, cq);
         self.bus.eqs.insert(QUEUE, Eq::new(eq, mailbox.le16(26).into(), CHANNEL_PAGE, false));
         let (sq, rq) = (Wq::new(QUEUE, true, sq), Wq::new(QUEUE, false, rq));
-        self.channel = Some(Channel { sq, rq, replies: Vec::new(), leaky: false, confused: false });
+        let (replies, overdue, displaced, leaky, confused) = Default::default();
+        self.channel = Some(Channel { sq, rq, replies, overdue, displaced, leaky, confused });
 
         self.channel_event(event::INIT_EQ, QUEUE | (CHANNEL_PAGE << 16));
         // The CQ, RQ and SQ; the depth; the largest request and reply; the CQ ids; the PD and key.
@@ -157,7 +176,10 @@ impl Device {
             fault.countdown = fault.countdown.saturating_sub(1);
         }
         let due = self.faults.iter().position(|fault| fault.countdown == 0 && matches(fault))?;
-        let effect = self.faults.remove(due).effect;
+        let effect = self.faults[due].effect.clone();
+        if !self.faults[due].lasting {
+            self.faults.remove(due);
+        }
         let channel = self.channel.as_mut()?;
         channel.leaky = true;
         channel.confused |= !matches!(effect, Effect::Refuse(_));
@@ -208,18 +230,22 @@ impl Device {
         let mut reply = [&request[16..REQUEST_HEADER], &words(&[status, 0]), &body].concat();
         put(&mut reply, 10, &request[10..12]);
         reply.resize(request.le32(28).clamp(REPLY_HEADER as u32, LARGEST_MESSAGE) as usize, 0);
+        let Some(channel) = &mut self.channel else { return };
         let mut due = Instant::now();
         match fault {
             Some(Effect::Mute) => return,
+            Some(Effect::Overdue) => return channel.overdue = Some(reply),
+            Some(Effect::Resize(size)) => reply.resize(size, 0),
             Some(Effect::Late(delay)) => due += delay,
             Some(Effect::Patch(at, bytes)) => {
                 reply.iter_mut().skip(at).zip(bytes).for_each(|(old, new)| *old = new);
             }
             _ => {}
         }
-        if let Some(channel) = &mut self.channel {
-            channel.replies.push((due, reply));
+        if let Some(overdue) = channel.overdue.take_if(|_| code != commands::QUERY_STATISTICS) {
+            channel.displaced.push(std::mem::replace(&mut reply, overdue));
         }
+        channel.replies.push((due, reply));
     }
 
     /// Sends the replies that are due, as far as the driver has posted buffers.

@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 use crate::Shared;
 use crate::bus::{RDMA_PAGE, event};
 use crate::bytes::Fields;
-use crate::channel::{Effect, Fault, STATUS_FAILED};
+use crate::channel::{Channel, Effect, Fault, STATUS_FAILED};
 use crate::commands;
 use crate::device::Device;
 use crate::qp::{Qp, Side};
 use crate::report::require;
 use crate::settings::number;
 
-const USAGE: [&str; 18] = [
+const USAGE: [&str; 20] = [
     "counters",
     "objects",
     "qps | cqs | eqs",
@@ -32,10 +32,12 @@ const USAGE: [&str; 18] = [
     "link up|down",
     "service suspend|resume|reset",
     "timeout MS",
-    "fault COMMAND|any N refuse [STATUS] | drop | mute | late MS | patch OFFSET HEX",
+    "fault COMMAND|any N[+] refuse [STATUS] | drop | mute | late MS|next",
+    "fault COMMAND|any N[+] patch OFFSET HEX | resize BYTES",
     "fault clear",
-    "cqe CQ QUEUE sq|rq HEX",
+    "cqe CQ QUEUE sq|rq HEX [TIMES]",
     "event EQ TYPE HEX",
+    "noise SEED COUNT",
 ];
 
 pub fn serve(shared: &Shared, mut client: UnixStream) -> io::Result<()> {
@@ -70,18 +72,20 @@ fn fault(command: &str, nth: &str, effect: &[&str]) -> Result<Fault, String> {
         "any" => None,
         name => Some(commands::by_name(name).ok_or(format!("there is no command '{name}'"))?.code),
     };
-    let countdown = number(nth)?;
+    let (lasting, countdown) = (nth.ends_with('+'), number(nth.trim_end_matches('+'))?);
     require!(countdown > 0, "commands are counted from 1");
     let effect = match effect {
         ["refuse"] => Effect::Refuse(STATUS_FAILED),
         ["refuse", status] => Effect::Refuse(number(status)?),
         ["drop"] => Effect::Drop,
         ["mute"] => Effect::Mute,
+        ["late", "next"] => Effect::Overdue,
+        ["resize", size] => Effect::Resize(below(size, 4097)? as usize),
         ["late", ms] => Effect::Late(Duration::from_millis(number(ms)?.into())),
         ["patch", at, data] => Effect::Patch(below(at, 4096)? as usize, bytes(data, 4096)?),
         _ => return Err(usage()),
     };
-    Ok(Fault { command, countdown, effect })
+    Ok(Fault { command, countdown, lasting, effect })
 }
 
 impl Device {
@@ -110,10 +114,9 @@ impl Device {
                 json!({ "eqs": Value::from_iter(eqs) })
             }
             ["fault", "clear"] => {
-                if let Some(channel) = &mut self.channel {
-                    channel.confused = false;
-                }
-                json!({ "pending": std::mem::take(&mut self.faults).len() })
+                self.channel.iter_mut().for_each(Channel::recover);
+                self.send_replies();
+                json!({ "pending": self.faults.drain(..).filter(|it| it.countdown > 0).count() })
             }
             _ => {
                 self.act(words)?;
@@ -159,12 +162,16 @@ impl Device {
                 self.announce(event::RESET_REQUEST, 0)?;
                 self.bus.resetting = true;
             }
-            ["cqe", cq, queue, side @ ("sq" | "rq"), data] => {
+            ["noise", seed, count] => self.make_noise(number(seed)?, below(count, 1 << 20)?)?,
+            ["cqe", cq, queue, side, data] => self.act(&["cqe", cq, queue, side, data, "1"])?,
+            ["cqe", cq, queue, side @ ("sq" | "rq"), data, times] => {
                 let (cq, mut data) = (number(cq)?, bytes(data, 60)?);
                 require!(self.bus.cqs.contains_key(&cq), "there is no such CQ");
                 data.resize(60, 0);
                 let data: Vec<u32> = data.chunks(4).map(|word| word.le32(0)).collect();
-                self.bus.post_cqe(cq, below(queue, 1 << 24)?, side == "sq", &data);
+                for _ in 0..below(times, 1 << 20)? {
+                    self.bus.post_cqe(cq, below(queue, 1 << 24)?, side == "sq", &data);
+                }
             }
             ["event", eq, kind, data] => {
                 let eq = number(eq)?;
@@ -230,6 +237,7 @@ mod tests {
             ("fault any 1 patch 32 xyz", "not hex"),
             ("qp-error 16 5", "no such QP"),
             ("cqe 1 16 sq 00", "no such CQ"),
+            ("noise 1 10", "no RC or UD QP"),
             ("service reset", "has not set up"),
         ] {
             let error = device.control(&Vec::from_iter(line.split_whitespace())).unwrap_err();

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::net::Ipv6Addr;
+use std::ops::Range;
 use std::time::Instant;
 
 use crate::bus::{Bus, CHANNEL_PAGE, RDMA_PAGE};
@@ -10,6 +11,7 @@ use crate::bytes::{Fields, bit, bits};
 use crate::channel::{Channel, Fault, Trace};
 use crate::ethernet::Ethernet;
 use crate::ids::Ids;
+use crate::keys::Backing;
 use crate::link::Link;
 use crate::memory::Region;
 use crate::net::{ETHERNET_HEADER, Layout, Mac};
@@ -151,6 +153,29 @@ impl Device {
         self.bus.cqs.clear();
         self.bus.resetting = false;
         self.inbox.clear();
+    }
+
+    /// The memory that the RDMA driver's objects give access to, but for what consumers register.
+    fn regions_in_use(&self) -> impl Iterator<Item = (&'static str, &Region)> {
+        let mrs = self.bus.keys.entries.values().filter(|mr| mr.fast_pages.is_none());
+        let mrs = mrs.filter_map(|mr| match &mr.backing {
+            Backing::Pages { region, .. } => Some(("an MR", region)),
+            _ => None,
+        });
+        let cqs = self.bus.cqs.values().filter(|cq| cq.page >= RDMA_PAGE);
+        let raw = self.objects.ethernet.queues.values().filter(|queue| queue.page > RDMA_PAGE);
+        let wqs = self.objects.qps.values().flat_map(Qp::queues).chain(raw.map(|queue| &queue.wq));
+        mrs.chain(cqs.map(|cq| ("a CQ", &cq.ring.region)))
+            .chain(wqs.map(|wq| ("a work queue", &wq.region)))
+    }
+
+    /// Follows the guest's IOMMU, which shows when the driver lets go of a page.
+    pub fn unmap(&mut self, addresses: Range<u64>) {
+        let user = self.regions_in_use().find(|(_, region)| region.starts_a_page_in(&addresses));
+        if let Some((user, _)) = user {
+            self.bus.report.violation(format!("{addresses:#x?} is unmapped while {user} has it"));
+        }
+        self.bus.memory.unmap(addresses);
     }
 
     fn engine_runs(&self) -> bool {

@@ -16,6 +16,7 @@ mod keys;
 mod link;
 mod memory;
 mod net;
+mod noise;
 mod pci;
 mod qp;
 mod report;

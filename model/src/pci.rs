@@ -141,9 +141,10 @@ impl ServerBackend for Function<'_> {
     }
 
     fn dma_unmap(&mut self, flags: DmaUnmapFlags, address: u64, size: u64) -> io::Result<()> {
-        let all = flags.contains(DmaUnmapFlags::UNMAP_ALL);
-        let addresses = if all { 0..u64::MAX } else { address..address.saturating_add(size) };
-        self.shared.with(|device| device.bus.memory.unmap(addresses));
+        self.shared.with(|device| match flags.contains(DmaUnmapFlags::UNMAP_ALL) {
+            true => device.bus.memory.unmap(0..u64::MAX),
+            false => device.unmap(address..address.saturating_add(size)),
+        });
         Ok(())
     }
 

@@ -61,7 +61,7 @@ impl Wqe {
 pub struct Wq {
     pub id: u32,
     pub is_send: bool,
-    region: Region,
+    pub region: Region,
     size: u32,
     /// The next entry to read.
     pub head: u32,

@@ -158,7 +158,11 @@ impl Qp {
         self.setup.kind == Kind::Gsi && self.setup.mac == mac
     }
 
-    fn in_kernel(&self) -> bool {
+    pub fn queues(&self) -> impl Iterator<Item = &Wq> {
+        [&self.sq, &self.rq].into_iter().chain(&self.mmq).chain(&self.reads)
+    }
+
+    pub fn in_kernel(&self) -> bool {
         self.setup.page == RDMA_PAGE
     }
 
