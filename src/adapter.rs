@@ -12,6 +12,7 @@ use mana_hw::{
 };
 
 pub(crate) struct Adapter {
+    // It goes before the event queues that it uses.
     object: Object<DestroyAdapter>,
     _errors: EventQueue,
     vectors: KVec<EventQueue>,
@@ -57,14 +58,5 @@ impl Adapter {
             .get(vector as usize)
             .map(EventQueue::id)
             .ok_or(EINVAL)
-    }
-}
-
-impl Drop for Adapter {
-    fn drop(&mut self) {
-        // With the engine gone, nothing reaches the memory of objects that outlived their destroy.
-        if self.object.destroy().is_some() {
-            self.object.gdma().release_quarantine();
-        }
     }
 }

@@ -97,20 +97,18 @@ fn create<M: Send + 'static>(
     doorbell: DoorbellPage,
 ) -> Result<(Object<DestroyCq, Option<M>>, CqId)> {
     let adapter = mana.adapter()?;
-    let created = mana.gdma.call(&CreateCq {
+    let command = CreateCq {
         adapter: adapter.handle(),
         region: region.handle(),
         event_queue: adapter.event_queue(vector)?,
         doorbell,
-    })?;
+    };
+    let (created, [memory]) = mana.gdma.create(&command, [&mut Some(region)])?;
     let destroy = DestroyCq {
         adapter: adapter.handle(),
         cq: created.cq,
     };
-    Ok((
-        Object::new(&mana.gdma, destroy, region.consumed()),
-        created.id,
-    ))
+    Ok((Object::new(&mana.gdma, destroy, memory), created.id))
 }
 
 impl Cq {

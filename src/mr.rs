@@ -6,7 +6,10 @@ use crate::{device::Mana, pd::Pd};
 use gdma::{memory::DmaMemory, object::Object, region::Region};
 use kernel::prelude::*;
 use mana_hw::{
-    command::memory::{AllocateDm, CreateMr, DestroyDm, DestroyMr, MrKind},
+    command::{
+        memory::{AllocateDm, CreateMr, DestroyDm, DestroyMr, MrKind},
+        Command,
+    },
     fast_mr::{self, Mapping},
     key::{MemoryKey, Rights},
     wqe::Sge,
@@ -53,21 +56,20 @@ pub(crate) struct Mr {
 }
 
 impl Mr {
-    /// Creates the region, and only then takes `backing`.
-    fn create(
-        mana: &Mana,
-        pd: &Pd,
-        kind: MrKind,
-        backing: impl FnOnce() -> Backing,
-    ) -> Result<Self> {
-        let created = mana.gdma.call(&CreateMr::new(pd.handle(), kind))?;
-        Ok(Self {
-            object: Object::new(&mana.gdma, DestroyMr { mr: created.mr }, backing()),
+    fn adopt(mana: &Mana, created: <CreateMr as Command>::Reply, backing: Backing) -> Self {
+        Self {
+            object: Object::new(&mana.gdma, DestroyMr { mr: created.mr }, backing),
             keys: Keys {
                 local: created.lkey.0,
                 remote: created.rkey.0,
             },
-        })
+        }
+    }
+
+    /// Creates a region whose command names no memory.
+    fn create(mana: &Mana, pd: &Pd, kind: MrKind, backing: Backing) -> Result<Self> {
+        let created = mana.gdma.call(&CreateMr::new(pd.handle(), kind))?;
+        Ok(Self::adopt(mana, created, backing))
     }
 
     fn over(
@@ -84,10 +86,10 @@ impl Mr {
         } else {
             MrKind::Virtual(region.handle(), iova, rights)
         };
-        let pinned = |_umem| Backing::Pinned { _umem };
-        Self::create(mana, pd, kind, || {
-            region.consumed().map_or(Backing::Nothing, pinned)
-        })
+        let command = CreateMr::new(pd.handle(), kind);
+        let (created, [umem]) = mana.gdma.create(&command, [&mut Some(region)])?;
+        let backing = umem.map_or(Backing::Nothing, |_umem| Backing::Pinned { _umem });
+        Ok(Self::adopt(mana, created, backing))
     }
 
     fn page_list(&self) -> Result<(&DmaMemory, u32)> {
@@ -129,7 +131,7 @@ impl mr::Operations<Mana> for Mr {
         })?;
         match source {
             Source::Dma if Access::LOCAL_WRITE.contains(access) => {
-                Self::create(mana, pd, MrKind::Physical, || Backing::Nothing)
+                Self::create(mana, pd, MrKind::Physical, Backing::Nothing)
             }
             Source::User {
                 address,
@@ -159,13 +161,16 @@ impl mr::Operations<Mana> for Mr {
                     length,
                     rights,
                 };
-                Self::create(mana, pd, kind, || Backing::Nothing)
+                Self::create(mana, pd, kind, Backing::Nothing)
             }
             Source::Fast(pages @ 1..=fast_mr::MAX_PAGES) => {
                 let buffer = DmaMemory::new(&mana.gdma, PAGE_SIZE)?;
-                Self::create(mana, pd, MrKind::Fast(pages), || {
-                    Backing::PageList(buffer, pages)
-                })
+                Self::create(
+                    mana,
+                    pd,
+                    MrKind::Fast(pages),
+                    Backing::PageList(buffer, pages),
+                )
             }
             Source::Dma | Source::Fast(_) => Err(EINVAL),
         }
@@ -201,7 +206,7 @@ impl mr::WindowOperations<Mana> for Mw {
             WindowType::One => MrKind::Window1,
             WindowType::Two => MrKind::Window2,
         };
-        let region = Mr::create(mana, pd, kind, || Backing::Nothing)?;
+        let region = Mr::create(mana, pd, kind, Backing::Nothing)?;
         let key = region.keys.remote;
         Ok((Self { _region: region }, key))
     }

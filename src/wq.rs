@@ -68,15 +68,10 @@ impl IdleRing {
 pub(crate) struct Loan {
     pub(crate) ring: IdleRing,
     pub(crate) handle: RegionHandle,
-    region: Option<Region<Umem>>,
+    pub(crate) region: Option<Region<Umem>>,
 }
 
 impl Loan {
-    /// Returns the memory, once a create that named the region has succeeded.
-    pub(crate) fn consumed(&mut self) -> Option<Umem> {
-        self.region.take()?.consumed()
-    }
-
     /// Gives the memory back, once the queue that consumed the region is destroyed.
     pub(crate) fn repay(&self, umem: Umem) {
         *self.ring.stock.lock() = Stock::Pinned(umem);

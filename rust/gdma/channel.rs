@@ -3,11 +3,27 @@
 //! Sending commands to firmware.
 
 use crate::{bindings, Gdma};
-use kernel::{error::to_result, prelude::*, sync::atomic::Relaxed};
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::atomic::{Atomic, Relaxed},
+};
 use mana_hw::command::{
     Command, Message, Opcode, Recipient, ReplyHeader, RequestHeader, STATUS_MORE_PAGES,
 };
 use zerocopy::FromZeros;
+
+/// The activity id of the latest command, which stays zero until one is not answered.
+///
+/// Both devices of a function share its channel, and a late reply can outlast either.
+static ACTIVITY: Atomic<u32> = Atomic::new(0);
+
+#[cold]
+fn next_activity() -> u32 {
+    // Odd ids never wrap around to zero.
+    let _ = ACTIVITY.cmpxchg(0, 1, Relaxed);
+    ACTIVITY.fetch_add(2, Relaxed)
+}
 
 impl Gdma {
     fn channel(&self) -> *mut bindings::hw_channel_context {
@@ -21,10 +37,22 @@ impl Gdma {
         unsafe { (*self.channel()).max_req_msg_size as usize }
     }
 
+    /// How many milliseconds mana.ko waits for a reply.
+    fn timeout(&self) -> u32 {
+        // SAFETY: By the type invariant. mana.ko changes the field with plain stores.
+        unsafe { (&raw const (*self.channel()).hwc_timeout).read_volatile() }
+    }
+
     /// Whether mana.ko has given up on the firmware, and is about to reset the function.
     fn is_resetting(&self) -> bool {
-        // SAFETY: By the type invariant. mana.ko changes the field with plain stores.
-        unsafe { (&raw const (*self.channel()).hwc_timeout).read_volatile() == 0 }
+        self.timeout() == 0
+    }
+
+    /// Whether a command has gone unanswered, so that its reply may reach a later caller.
+    ///
+    /// mana.ko cuts the timeout to 1 ms before it lets the next caller in.
+    fn may_get_stale_reply(&self) -> bool {
+        self.timeout() <= 1 || ACTIVITY.load(Relaxed) != 0
     }
 
     /// Whether mana.ko is about to tear the channel down, and with it all that firmware holds.
@@ -68,11 +96,10 @@ impl Gdma {
                 Recipient::Rdma => *(*context).mana_ib.dev_id.__bindgen_anon_1.as_uint32,
             }
         };
-        // Once a command has gone unanswered, its reply may reach a later caller. From then on
-        // each command has its own activity id.
-        let activity = match self.activity.load(Relaxed) {
-            0 => 0,
-            _ => self.activity.fetch_add(2, Relaxed),
+        let activity = if self.may_get_stale_reply() {
+            next_activity()
+        } else {
+            0
         };
         RequestHeader::new(opcode, sizes, device, activity)
     }
@@ -108,11 +135,12 @@ impl Gdma {
             )
         });
         let (answer, _) = ReplyHeader::read_from_prefix(reply).map_err(|_| EINVAL)?;
-        let result = if header.is_answered_by(&answer) {
+        // A command without an id may have been waiting behind a like one that timed out.
+        let is_ambiguous = header.activity == 0 && self.may_get_stale_reply();
+        let result = if header.is_answered_by(&answer) && !is_ambiguous {
             sent
         } else {
-            // Odd ids never wrap around to zero.
-            let _ = self.activity.cmpxchg(0, 1, Relaxed);
+            next_activity();
             Err(ETIMEDOUT)
         };
 

@@ -9,7 +9,7 @@ use kernel::{
     devres,
     prelude::*,
     rbtree::RBTree,
-    sync::{atomic::Atomic, new_mutex, Arc, Completion, Mutex},
+    sync::{new_mutex, Arc, Completion, Mutex},
 };
 use mana_hw::{id::DoorbellPage, status::VendorError};
 use rdma::net::NetDevice;
@@ -36,8 +36,6 @@ impl Drop for Unbinding {
 #[pin_data(PinnedDrop)]
 pub struct Gdma {
     raw: *mut bindings::gdma_dev,
-    /// The activity id of the latest command, which stays zero until one is not answered.
-    pub(crate) activity: Atomic<u32>,
     #[pin]
     pub(crate) quarantine: Mutex<Quarantine>,
     /// The doorbell pages that programs have.
@@ -66,7 +64,6 @@ impl Gdma {
         let signal = released.clone();
         let this = pin_init!(Self {
             raw,
-            activity: Atomic::new(0),
             quarantine <- new_mutex!(Quarantine::default()),
             doorbell_pages <- new_mutex!(RBTree::new()),
             released: signal,

@@ -104,13 +104,13 @@ impl UserDoorbells {
     pub fn new(gdma: &Arc<Gdma>) -> Result<Self> {
         let node = RBTreeNodeReservation::new(GFP_KERNEL)?;
         // Only the first device page of a kernel page is handed out, since all of that is mapped.
-        let page = gdma.call(&AllocateDoorbell::new(
-            PAGE_SIZE as u32 / mana_hw::PAGE_SIZE,
-        ))?;
+        let span = PAGE_SIZE as u32 / mana_hw::PAGE_SIZE;
+        let page = gdma.call(&AllocateDoorbell::new(span))?;
+        let mut mapped = (page.0..page.0.saturating_add(span)).map(DoorbellPage);
         let bad = || gdma.bad_reply::<AllocateDoorbell>("doorbell page", page.0);
 
         let mut taken = gdma.doorbell_pages.lock();
-        if gdma.is_kernel_doorbell(page) || taken.get(&page).is_some() {
+        if mapped.any(|page| gdma.is_kernel_doorbell(page)) || taken.get(&page).is_some() {
             // Freeing it would take it from its owner.
             return Err(bad());
         }

@@ -2,7 +2,7 @@
 
 //! A safe face on mana.ko, which owns the PCI function and its command channel (GDMA).
 //!
-//! C header: [`include/net/mana/gdma.h`](srctree/include/net/mana/gdma.h)
+//! C header: `include/net/mana/gdma.h`
 //!
 //! As with any device, safe code can still tell this one to write to the wrong place.
 //! [`object::Object`] is what ties memory to the device's use of it.

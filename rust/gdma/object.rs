@@ -17,8 +17,8 @@ pub struct Object<D: Command, M: Send + 'static = ()> {
     destroy: D,
     /// `None` once the object is gone.
     memory: Option<M>,
-    /// Whether a destroy went unanswered. Its handle may be another object's by now, so it must
-    /// not be sent again.
+    /// Whether a command that ends the object went unanswered. Its handle may be another object's
+    /// by now, so no destroy may be sent.
     in_doubt: bool,
 }
 
@@ -73,8 +73,13 @@ impl<D: Command, M: Send + 'static> Object<D, M> {
     }
 
     /// Returns the memory of an object that firmware has made part of another.
-    pub fn consumed(mut self) -> Option<M> {
+    pub(crate) fn consumed(mut self) -> Option<M> {
         self.memory.take()
+    }
+
+    /// Puts the memory in quarantine: firmware may have made the object part of another.
+    pub(crate) fn abandon(mut self) {
+        self.in_doubt = true;
     }
 }
 

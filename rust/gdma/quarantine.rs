@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory that the device may still be using, because firmware did not confirm a destroy.
+//! Memory that the device may still be using, because firmware did not confirm a destroy or
+//! did not answer a create.
 //!
 //! It is freed only when the device is known to have stopped. A reset is the usual cause, and
 //! ends after the auxiliary devices are gone, so what they leave behind stays with the module.
@@ -97,7 +98,7 @@ impl Gdma {
         if quarantine.count == 0 {
             dev_warn!(
                 self.parent(),
-                "firmware did not confirm a destroy; keeping such memory in quarantine until the device stops\n"
+                "firmware may still have an object; keeping such memory in quarantine until the device stops\n"
             );
         }
         quarantine.count += 1;
@@ -109,13 +110,6 @@ impl Gdma {
             }
             Err(_) => mem::forget(memory),
         }
-    }
-
-    /// Frees the memory in quarantine. The device must be known to have stopped using it.
-    pub fn release_quarantine(&self) {
-        mem::take(&mut *self.quarantine.lock())
-            .may_free
-            .store(true, Relaxed);
     }
 
     /// Hands the quarantine to the module, since the device is going.

@@ -43,10 +43,28 @@ impl<M: Send + 'static> Region<M> {
     pub fn handle(&self) -> RegionHandle {
         self.0.name().region
     }
+}
 
-    /// Returns the memory, once a create that named the region has succeeded.
-    pub fn consumed(self) -> Option<M> {
-        self.0.consumed()
+impl Gdma {
+    /// Sends `command`, which makes an object of `regions`, and returns their memory with its reply.
+    ///
+    /// If firmware refuses, the regions stay. If it does not answer, an object that nothing can
+    /// name may have them, so their memory goes to the quarantine.
+    pub fn create<C: Command, M: Send + 'static, const N: usize>(
+        &self,
+        command: &C,
+        regions: [&mut Option<Region<M>>; N],
+    ) -> Result<(C::Reply, [Option<M>; N])> {
+        match self.call(command) {
+            Ok(reply) => Ok((reply, regions.map(|region| region.take()?.0.consumed()))),
+            Err(ETIMEDOUT) => {
+                for region in regions.into_iter().filter_map(Option::take) {
+                    region.0.abandon();
+                }
+                Err(ETIMEDOUT)
+            }
+            Err(refusal) => Err(refusal),
+        }
     }
 }
 

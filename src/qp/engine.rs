@@ -92,7 +92,7 @@ pub(super) fn fixed_wqes(limits: &Limits, depths: &Depths) -> (u64, u32) {
 /// The DMA regions of a QP's rings, in firmware's order. A ring may be absent.
 pub(super) struct Rings<M: Send + 'static, const N: usize>([Option<Region<M>>; N]);
 
-impl<M: Send + 'static, const N: usize> Rings<M, N> {
+impl<M: Send + Sync + 'static, const N: usize> Rings<M, N> {
     pub(super) fn new<T>(
         plans: [Option<T>; N],
         mut describe: impl FnMut(T) -> Result<Region<M>>,
@@ -110,9 +110,16 @@ impl<M: Send + 'static, const N: usize> Rings<M, N> {
             .map(|region| region.as_ref().map(Region::handle).unwrap_or_default())
     }
 
-    /// Hands the memory to the QP that consumed the regions.
-    pub(super) fn consumed<D: Command>(self, mana: &Mana, destroy: D) -> Object<D, [Option<M>; N]> {
-        Object::new(&mana.gdma, destroy, self.0.map(|region| region?.consumed()))
+    /// Sends `command`, which makes a QP of the rings. Dropping the box destroys that.
+    pub(super) fn create<C: Command, D: Command + Send + Sync + 'static>(
+        mut self,
+        mana: &Mana,
+        command: &C,
+        destroy: impl FnOnce(&C::Reply) -> D,
+    ) -> Result<(C::Reply, KBox<dyn Send + Sync>)> {
+        let (created, memory) = mana.gdma.create(command, self.0.each_mut())?;
+        let object = Object::new(&mana.gdma, destroy(&created), memory);
+        Ok((created, KBox::new(object, GFP_KERNEL)?))
     }
 }
 

@@ -123,7 +123,7 @@ impl WorkQueue {
         let (vport, event_queue) =
             port.with(|port| (port.handle(), port.event_queue(cq.vector)))?;
         let direction = direction as u32;
-        let created = mana.gdma.call(&CreateWq {
+        let command = CreateWq {
             vport,
             direction,
             reserved: 0,
@@ -134,7 +134,9 @@ impl WorkQueue {
             moderation_context: 0,
             event_queue,
             moderation: 0,
-        })?;
+        };
+        let regions = loans.each_mut().map(|loan| &mut loan.region);
+        let (created, memory) = mana.gdma.create(&command, regions)?;
         let destroy = DestroyWq {
             direction,
             reserved: 0,
@@ -142,7 +144,7 @@ impl WorkQueue {
         };
         let mut this = Self {
             listener: None,
-            object: Object::new(&mana.gdma, destroy, loans.each_mut().map(Loan::consumed)),
+            object: Object::new(&mana.gdma, destroy, memory),
             loans,
             id: created.id,
             cq_id: created.cq_id,

@@ -70,7 +70,7 @@ impl Created {
         let log = log(depths.sends)?;
         let rings = rings(mana, [&sq, &responses, &mmq, &reads, &rq])?;
         let (flags, wqe_units) = engine::fixed_wqes(&mana.limits, &depths);
-        let created = mana.gdma.call(&CreateRcQp {
+        let command = CreateRcQp {
             parents,
             regions: rings.handles(),
             reserved: [0; 2],
@@ -78,13 +78,18 @@ impl Created {
             doorbell,
             depths,
             wqe_units,
-        })?;
-        let (adapter, qp) = (parents.adapter, created.qp);
-        let object = KBox::new(rings.consumed(mana, DestroyQp { adapter, qp }), GFP_KERNEL)?;
+        };
+        let adapter = parents.adapter;
+        let (created, object) =
+            rings.create(mana, &command, |it| DestroyQp { adapter, qp: it.qp })?;
+        let handle = Handle {
+            adapter,
+            qp: created.qp,
+        };
 
         let [all @ .., _] = created.ids;
         let [send, _, mmq_id, read_id, receive] = all;
-        let (handle, ids) = (Handle { adapter, qp }, Ids { send, receive });
+        let ids = Ids { send, receive };
         let rings = connected::Rings {
             send: WorkRing::new(sq, send),
             management: WorkRing::new(mmq, mmq_id),
@@ -115,21 +120,23 @@ impl Created {
         let (sq, rq) = (sq?, rq?);
         let log = log(depths.sends)?;
         let rings = rings(mana, [&sq, &rq])?;
-        let created = mana.gdma.call(&CreateUdQp {
+        let command = CreateUdQp {
             parents,
             regions: rings.handles(),
             qp_type: init.kind as u32,
             doorbell,
             depths,
-        })?;
-        let (adapter, qp) = (parents.adapter, created.qp);
-        let object = KBox::new(
-            rings.consumed(mana, DestroyUdQp { adapter, qp }),
-            GFP_KERNEL,
-        )?;
+        };
+        let adapter = parents.adapter;
+        let (created, object) =
+            rings.create(mana, &command, |it| DestroyUdQp { adapter, qp: it.qp })?;
+        let handle = Handle {
+            adapter,
+            qp: created.qp,
+        };
 
         let all @ [send, receive] = created.ids;
-        let (handle, ids) = (Handle { adapter, qp }, Ids { send, receive });
+        let ids = Ids { send, receive };
         let (dma_key, is_gsi) = (MemoryKey(init.dma_key), init.kind == Kind::Gsi);
         let queue = DatagramQueue::new(
             WorkRing::new(sq, send),
@@ -198,6 +205,11 @@ impl KernelQp {
         change: &Change,
         changed: &Attributes,
     ) -> Result {
+        if change.state == Some(State::Reset) {
+            // A doorbell that came after the device's reset would point into an empty ring.
+            self.queues.work.lock().close();
+            return mana.gdma.call(command).map(|()| self.queues.reset());
+        }
         let sent = mana.gdma.call(command);
         if change.state == Some(State::Error) {
             // A consumer cannot disconnect without draining, so this works with dead firmware too.
@@ -205,10 +217,6 @@ impl KernelQp {
             return Ok(());
         }
         sent?;
-        if change.state == Some(State::Reset) {
-            self.queues.reset();
-            return Ok(());
-        }
 
         // A datagram QP has no path, and takes the MTU that its port has now.
         let port = changed.port.into();
@@ -235,6 +243,7 @@ impl Drop for KernelQp {
         // After a reset the device writes no more CQEs, so all of the QP's can be found.
         let is_reset = self.queues.work.lock().is_reset();
         if !is_reset {
+            self.queues.work.lock().close();
             // The error is logged, and the destroy that follows decides about the memory.
             let _ = self
                 .queues

@@ -53,7 +53,7 @@ impl ProgramQp {
         let mmq = has_mmq.then_some((request.mmq_address, request.mmq_size));
         let plans = [ring(0), ring(1), mmq, ring(2), ring(3)];
         let rings = Rings::new(plans, |(address, size)| user_ring(mana, address, size))?;
-        let created = mana.gdma.call(&CreateRcQp {
+        let command = CreateRcQp {
             parents,
             regions: rings.handles(),
             reserved: [0; 2],
@@ -61,9 +61,14 @@ impl ProgramQp {
             doorbell: user.context.doorbell_page(),
             depths,
             wqe_units,
-        })?;
-        let (adapter, qp) = (parents.adapter, created.qp);
-        let object = KBox::new(rings.consumed(mana, DestroyQp { adapter, qp }), GFP_KERNEL)?;
+        };
+        let adapter = parents.adapter;
+        let (created, object) =
+            rings.create(mana, &command, |it| DestroyQp { adapter, qp: it.qp })?;
+        let handle = Handle {
+            adapter,
+            qp: created.qp,
+        };
 
         let [send, responses, mmq, reads, receive, _] = created.ids;
         let all = [
@@ -73,7 +78,7 @@ impl ProgramQp {
             receive,
             if has_mmq { mmq } else { send },
         ];
-        let (handle, ids) = (Handle { adapter, qp }, Ids { send, receive });
+        let ids = Ids { send, receive };
         let engine = EngineQp::new::<CreateRcQp>(mana, init, handle, ids, &all)?;
         user.udata.respond(&RcResponse {
             ids: [send, responses, reads, receive],
@@ -99,20 +104,25 @@ impl ProgramQp {
         }
         let plans = [0, 1, 2].map(|index| Some((request.addresses[index], request.sizes[index])));
         let rings = Rings::new(plans, |(address, size)| user_ring(mana, address, size))?;
-        let created = mana.gdma.call(&CreateUcQp {
+        let command = CreateUcQp {
             parents,
             regions: rings.handles(),
             flags: 0,
             doorbell: user.context.doorbell_page(),
             depths,
             reserved: 0,
-        })?;
-        let (adapter, qp) = (parents.adapter, created.qp);
-        let object = KBox::new(rings.consumed(mana, DestroyQp { adapter, qp }), GFP_KERNEL)?;
+        };
+        let adapter = parents.adapter;
+        let (created, object) =
+            rings.create(mana, &command, |it| DestroyQp { adapter, qp: it.qp })?;
+        let handle = Handle {
+            adapter,
+            qp: created.qp,
+        };
 
         let [send, receive, mmq, _] = created.ids;
         let all = [send, receive, mmq];
-        let (handle, ids) = (Handle { adapter, qp }, Ids { send, receive });
+        let ids = Ids { send, receive };
         let engine = EngineQp::new::<CreateUcQp>(mana, init, handle, ids, &all)?;
         user.udata.respond(&UcResponse {
             ids: all,

@@ -143,6 +143,8 @@ enum State {
     Reset,
     Receiving,
     Sending,
+    /// The device is being reset, or refused to be.
+    Closing,
     /// The device has stopped, and the driver flushes what is left.
     Failed,
 }
@@ -207,6 +209,13 @@ impl<H: Host> WorkQueues<H> {
         match &mut self.send {
             SendQueue::Datagram(queue) => queue.reset(),
             SendQueue::Connected(queue) => queue.reset(),
+        }
+    }
+
+    /// Takes no more requests and rings no more doorbells, ahead of a reset.
+    pub fn close(&mut self) {
+        if matches!(self.state, State::Receiving | State::Sending) {
+            self.state = State::Closing;
         }
     }
 
@@ -278,7 +287,7 @@ impl<H: Host> WorkQueues<H> {
         match self.state {
             State::Receiving | State::Sending => self.receive.post(&self.doorbells, wr_id, sges),
             State::Failed => self.receive.log.post_flushed(wr_id, Opcode::Receive),
-            State::Reset => Err(PostError::Invalid),
+            State::Reset | State::Closing => Err(PostError::Invalid),
         }
     }
 

@@ -58,6 +58,7 @@ impl<H: Host> ReceiveQueue<H> {
         self.log.push(Pending {
             wr_id,
             mark: (self.ring.head & POSITION_MASK).into(),
+            length: (sges.clone()).fold(0u32, |room, sge| room.wrapping_add(sge.length)),
             opcode: Opcode::Receive,
             ..Pending::default()
         })?;
@@ -83,7 +84,8 @@ impl<H: Host> ReceiveQueue<H> {
         self.log.pop();
         Some(Completion {
             opcode: Opcode::Receive,
-            length: cqe.length(),
+            // A consumer reads as many bytes as it is told have come.
+            length: cqe.length().min(oldest.length),
             ..oldest.completion(None)
         })
     }
@@ -118,6 +120,11 @@ impl<H: Host> ReceiveQueue<H> {
             sink.push(Completion {
                 opcode,
                 extra,
+                // The data of a WRITE is not in the receive's buffers.
+                length: match opcode {
+                    Opcode::ReceiveWrite => cqe.length(),
+                    _ => completion.length,
+                },
                 ..completion
             });
         }

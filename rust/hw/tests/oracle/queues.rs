@@ -41,6 +41,8 @@ struct Request {
     /// Its first and its last PSN. An MMQ entry has none, so its first is the next one's.
     psns: (u32, u32),
     fsn: u32,
+    /// The size of a receive's buffers.
+    room: u32,
     /// None if it was posted to a failed QP.
     entries: Vec<Entry>,
     /// How the device ended it, if it has.
@@ -69,6 +71,7 @@ struct Run {
     armed: Option<u32>,
     /// The words of each CQE so far.
     written: Vec<[u32; 5]>,
+    is_closed: bool,
     has_stopped: bool,
     has_lied: bool,
 }
@@ -127,13 +130,13 @@ impl Session {
         side: usize,
         result: Result<(), PostError>,
         is_valid: bool,
-        (opcode, signalled, packets): (Opcode, bool, u32),
+        (opcode, signalled, packets, room): (Opcode, bool, u32, u32),
     ) {
         self.rig.work.announce_sends();
         self.rig.work.announce_receives();
         let (entries, has_failed) = (self.doorbells(), self.rig.work.has_failed());
         let run = &mut self.run;
-        let is_ready = run.readiness >= if side == SEND { 2 } else { 1 };
+        let is_ready = !run.is_closed && run.readiness >= if side == SEND { 2 } else { 1 };
         let due = if !(has_failed || is_ready && is_valid) {
             Err(PostError::Invalid)
         } else if run.requests[side].len() == self.depth as usize {
@@ -150,6 +153,7 @@ impl Session {
             id: self.next_id,
             opcode,
             signalled,
+            room,
             fsn: run.last_fsn + 1,
             psns: (
                 run.next_psn,
@@ -209,14 +213,24 @@ impl Session {
                 (opcode, queue.post(id, flags, transfer, list))
             }
         };
-        self.posted(SEND, result, is_valid, (opcode, flags.signalled, packets));
+        self.posted(
+            SEND,
+            result,
+            is_valid,
+            (opcode, flags.signalled, packets, 0),
+        );
     }
 
     fn post_receive(&mut self, input: &mut Input<'_>) {
         let (id, most) = (self.next_id, self.max_sges.min(limits().max_recv_sge));
         let count = input.pick([0, most.min(1), most, most, most + 1]);
         let result = self.rig.work.post_receive(id, sges(id, count, 64));
-        self.posted(RECEIVE, result, count <= most, (Opcode::Receive, true, 0));
+        self.posted(
+            RECEIVE,
+            result,
+            count <= most,
+            (Opcode::Receive, true, 0, count * 64),
+        );
     }
 
     /// The device ends the next request of `side`, and returns whether there was one. It may
@@ -322,6 +336,7 @@ impl Session {
         if let Some(completion) = completion {
             assert_eq!(completion.wr_id, request.id);
             assert!(completion.opcode == request.opcode || side == RECEIVE);
+            assert!(completion.opcode != Opcode::Receive || completion.length <= request.room);
         }
         if !self.run.has_lied && request.outcome != Some(error) {
             // What the device had done but not yet reported is flushed too.
@@ -362,7 +377,7 @@ impl Session {
 
     fn drain(&mut self, room: usize) {
         while self.poll(SEND, room) | self.poll(RECEIVE, room) {}
-        if !self.run.has_lied && !self.run.has_stopped {
+        if !(self.run.has_lied || self.run.has_stopped || self.run.is_closed) {
             let mut left = self.run.requests.iter().flatten();
             let is_lost = |request: &Request| request.signalled && request.outcome.is_some();
             assert!(!left.any(is_lost), "a lost completion");
@@ -372,6 +387,12 @@ impl Session {
     fn fail(&mut self) {
         self.run.has_stopped = true;
         self.rig.work.fail();
+    }
+
+    /// The driver starts a reset, which the device may refuse.
+    fn close(&mut self) {
+        self.rig.work.close();
+        self.run.is_closed |= self.run.readiness != 0;
     }
 
     fn reset(&mut self) {
@@ -390,7 +411,7 @@ impl Session {
         let psn = input.near(center, 1) & MASK;
         match self.run.readiness {
             0 => self.rig.work.start_receiving(),
-            1 => {
+            1 if !self.run.is_closed => {
                 self.rig.work.start_sending(Psn(psn), MTU);
                 (self.run.next_psn, self.run.acknowledged) = (psn, psn.wrapping_sub(1));
             }
@@ -430,7 +451,8 @@ fn play(bytes: &[u8], is_connected: bool) {
             100..180 => _ = session.carry_out(side, None, input.flag()),
             180..190 => session.drain(2),
             190..220 => _ = session.poll(side, input.pick([1, 2, 16])),
-            220..250 => session.start(input),
+            220..249 => session.start(input),
+            249 => session.close(),
             250 | 251 => _ = session.carry_out(side, Some(ERROR), true),
             252 => session.fail(),
             253.. => session.reset(),
