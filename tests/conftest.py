@@ -2,6 +2,7 @@
 """The `boot` fixture, which hands a test its VMs. docs/testing.md shows its use."""
 
 import dataclasses
+import shlex
 from collections.abc import Iterator
 
 import pytest
@@ -75,6 +76,24 @@ class Boot:
         for kind, rig in [*self.shared.items()]:
             if rig in self.used:
                 del self.shared[kind]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--seed", type=int, default=1, help="of the tests that choose at random")
+
+
+@pytest.fixture
+def seed(request: pytest.FixtureRequest) -> int:
+    return request.config.getoption("seed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item):
+    report = yield
+    if report.failed:
+        words = ["scripts/pytest", "-m", "", f"--seed={item.config.getoption('seed')}", item.nodeid]
+        report.sections.append(("To repeat it", shlex.join(words)))
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from lab.guest import Guest
-from uverbs import Process
+from uverbs import Process, gid
 
 
 def until(condition: Callable[[], object], seconds: float = 30) -> None:
@@ -15,6 +15,16 @@ def until(condition: Callable[[], object], seconds: float = 30) -> None:
     while not condition():
         assert time.monotonic() < deadline, "the awaited state never came"
         time.sleep(0.05)
+
+
+_shells: dict[Guest, Process] = {}
+
+
+def shell(vm: Guest) -> Process:
+    """One process for looking at the VM, where starting a program can take a second."""
+    if vm not in _shells or _shells[vm].job.status is not None:
+        _shells[vm] = Process(vm)
+    return _shells[vm]
 
 
 def objects(vm: Guest) -> dict[str, int]:
@@ -32,12 +42,9 @@ def model_qp(vm: Guest, number: int) -> dict:
 
 
 def pinned_pages(vm: Guest) -> int:
-    acquired, released = vm.run(
-        "echo >/proc/sys/vm/stat_refresh; "
-        'while read -r name count; do [[ $name != nr_foll_pin_* ]] || echo "$count"; '
-        "done </proc/vmstat"
-    ).split()
-    return int(acquired) - int(released)
+    shell(vm).write("/proc/sys/vm/stat_refresh", 1)
+    counts = dict(line.split() for line in shell(vm).read("/proc/vmstat").splitlines())
+    return int(counts["nr_foll_pin_acquired"]) - int(counts["nr_foll_pin_released"])
 
 
 class KernelLog:
@@ -45,7 +52,7 @@ class KernelLog:
 
     def __init__(self, vm: Guest) -> None:
         self.vm, self.mark = vm, f"log from {time.monotonic_ns()}"
-        vm.run(f"echo '<7>{self.mark}' >/dev/kmsg")
+        shell(vm).write("/dev/kmsg", f"<7>{self.mark}\n")
 
     def read(self) -> str:
         _, mark, news = self.vm.run("dmesg --notime").partition(self.mark)
@@ -63,17 +70,34 @@ def opened(vm: Guest, device: str = "mana_0") -> Iterator[Process]:
     assert vm.model("objects") == before
 
 
+def gid_index(vm: Guest, ipv6: bool = False) -> int:
+    """Waits for the GID of one of the VM's own addresses."""
+    wanted, found = gid(vm.address6 if ipv6 else vm.address), []
+
+    def search() -> list[int]:
+        for index in range(16):
+            with contextlib.suppress(OSError):
+                text = shell(vm).read(f"/sys/class/infiniband/mana_0/ports/1/gids/{index}")
+                if gid(text.strip()) == wanted:
+                    found.append(index)
+                    break
+        return found
+
+    until(search, seconds=120)
+    return found[0]
+
+
 def await_gids(vm: Guest) -> None:
-    vm.gid_index()
-    vm.gid_index(ipv6=True)
+    gid_index(vm)
+    gid_index(vm, ipv6=True)
 
 
 @contextlib.contextmanager
 def ethernet_down(vm: Guest) -> Iterator[None]:
     """A program can have a port only while its link is down."""
-    vm.run("ip link set eth0 down")
+    shell(vm).call("link", up=0)
     yield
-    vm.run("ip link set eth0 up")
+    shell(vm).call("link", up=1)
 
 
 @contextlib.contextmanager
@@ -102,19 +126,18 @@ def firmware_without(vm: Guest, *bits: int) -> Iterator[None]:
 
 def restore_addresses(vm: Guest) -> None:
     """Makes eth0 what scripts/guest/init made it."""
-    vm.run(
-        "cd /proc/sys/net/ipv6/conf/eth0 && echo 0 >accept_dad && echo 1 >keep_addr_on_down && "
-        f"ip -batch - <<<$'link set eth0 up\\naddress replace {vm.address}/24 dev eth0\\n"
-        f"address replace {vm.address6}/64 dev eth0'"
-    )
-    await_gids(vm)
+    shell(vm).write("/proc/sys/net/ipv6/conf/eth0/accept_dad", 0)
+    shell(vm).write("/proc/sys/net/ipv6/conf/eth0/keep_addr_on_down", 1)
+    shell(vm).call("link", up=1, host=vm.machine.number)
 
 
 def reprobe(vm: Guest) -> None:
     """Has mana.ko let go of the function and take it again. The device forgets all objects."""
-    vm.run(
-        "cd /sys/bus/pci/drivers/mana && function=$(echo 0000:*) && "
-        "echo $function >unbind && echo $function >bind"
-    )
+    identity = shell(vm).read("/sys/class/net/eth0/device/uevent")
+    function = identity.partition("PCI_SLOT_NAME=")[2].split()[0]
+    shell(vm).call("link", up=0)
+    for verb in ("unbind", "bind"):
+        shell(vm).write(f"/sys/bus/pci/drivers/mana/{verb}", function)
     vm.model("fault clear")
     restore_addresses(vm)
+    await_gids(vm)

@@ -39,6 +39,7 @@ def test_moderation_holds_a_completion_no_longer_than_its_period(boot):
         assert held["longest_ns"] < 1000 * period + 30_000
 
 
+@pytest.mark.stress
 def test_adaptive_moderation(boot):
     figures = measurements.moderation(counting_vm(boot))
     assert figures["dim_on_interrupts"] <= 0.5 * figures["dim_off_interrupts"]

@@ -1,22 +1,23 @@
 # SPDX-License-Identifier: GPL-2.0
 """The driver under KASAN, lockdep, kCFI, the DMA API's checks and kmemleak."""
 
-import itertools
-
 import pytest
 
 from traffic import PROGRAMS
 
-# A run takes a quarter of a minute on this kernel, so `make test` has a sample: an interrupt-driven
-# program, rdma_cm with READ and WRITE, and both rdma-cores.
-SAMPLE = [("stable", "pingpong_events"), ("latest", "rping")]
-RUNS = [
-    pytest.param(*run, marks=[] if run in SAMPLE else [pytest.mark.stress])
-    for run in itertools.product(["stable", "latest"], PROGRAMS)
-]
+
+@pytest.mark.parametrize(
+    ("rdma_core", "program"), [("stable", "pingpong_events"), ("latest", "rping")]
+)
+def test_own_address(boot, rdma_core, program):
+    """An interrupt-driven program, and rdma_cm with READ and WRITE. A second VM takes a minute."""
+    (vm,) = boot("rust", kernel="debug", rdma_core=rdma_core)
+    PROGRAMS[program](vm, vm)
 
 
-@pytest.mark.parametrize(("rdma_core", "program"), RUNS)
+@pytest.mark.stress
+@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("rdma_core", ["stable", "latest"])
 def test_traffic(boot, rdma_core, program):
     PROGRAMS[program](*boot("rust", "rust", kernel="debug", rdma_core=rdma_core))
 

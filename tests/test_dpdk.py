@@ -21,7 +21,7 @@ def command_line() -> str:
     )
 
 
-@pytest.mark.parametrize("driver", ["c", "rust"])
+@pytest.mark.parametrize("driver", [pytest.param("c", marks=pytest.mark.stress), "rust"])
 def test_testpmd(boot, driver):
     vm, peer = boot(driver, "c")
     objects = vm.model("objects")

@@ -1,15 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Firmware refuses, keeps silent or answers nonsense, and responses cannot be copied out."""
+"""Chosen faults of firmware, with their exact outcome. test_sweeps.py has them all."""
 
 import errno
 import struct
 
 import pytest
 
-from objects import ON_ETHERNET, ON_RDMA, live
 from state import (
     KernelLog,
-    await_gids,
     commands,
     ethernet_down,
     objects,
@@ -177,98 +175,3 @@ def test_refused_destroy_keeps_memory_until_the_device_stops(boot, kernel):
     reprobe(vm)
     assert "released 4 objects from quarantine" in log.read()
     assert pinned_pages(vm) == pinned
-
-
-# Kinds of firmware object that can write to a program's memory.
-WITH_MEMORY = {"region", "mr", "cq", "qp", "wq"}
-
-
-def refuse_in_turn(vm, kind: str, seen: set[str] | None) -> None:
-    """Refuses each command in the life of `kind`, or with `seen` those whose names are new."""
-    process = Process(vm)
-    commands(vm)
-    live(process, kind)
-    names, pinned = commands(vm), pinned_pages(vm)
-    for nth, name in enumerate(names, 1):
-        if seen is not None:
-            if name in seen:
-                continue
-            seen.add(name)
-        case, before, failed = f"{kind}: fault any {nth} refuse ({name})", objects(vm), False
-        vm.model(f"fault any {nth} refuse")
-        try:
-            live(process, kind)
-        except OSError as error:
-            failed = True
-            assert error.errno == errno.EPROTO, case
-        assert vm.model("fault clear") == {"pending": 0}, case
-
-        left = {each for each, count in objects(vm).items() if count != before[each]}
-        now = pinned_pages(vm) if kind not in ("dmabuf_mr", "dm_mr") else None
-        held = now is not None and now > pinned
-        if failed:
-            # mana.ko leaves the region of an EQ that it could not make.
-            assert (left, held) == ({"region"} if name == "CREATE_QUEUE" else set(), False), case
-        else:
-            # Only a destroy may fail unseen.
-            assert left or held, case
-            assert held or now is None or not left & WITH_MEMORY, case
-        pinned = now
-        if left & {"wq", "eq"}:
-            reprobe(vm)
-            vm.run("ip link set eth0 down")
-            pinned = pinned_pages(vm)
-    process.job.write(b"")
-    process.job.wait()
-
-
-def test_each_command_refused_once(boot):
-    (vm,) = boot("rust")
-    log, pinned, before, seen = KernelLog(vm), pinned_pages(vm), vm.model("objects"), set()
-    for kind in ON_RDMA:
-        refuse_in_turn(vm, kind, seen)
-    text = log.read()
-    assert all(f"{name} failed: firmware status 0x1" in text for name in seen)
-    assert "quarantine" in text
-    reprobe(vm)
-    assert (vm.model("objects"), pinned_pages(vm)) == (before, pinned)
-
-
-@pytest.mark.stress
-@pytest.mark.parametrize("kernel", ["stock", "debug"])
-@pytest.mark.parametrize("kind", ON_RDMA | ON_ETHERNET)
-def test_every_command_refused(boot, kind, kernel):
-    (vm,) = boot("rust", kernel=kernel)
-    before = vm.model("objects")
-    if kind in ON_ETHERNET:
-        vm.run("ip link set eth0 down")
-    refuse_in_turn(vm, kind, None)
-    reprobe(vm)
-    assert vm.model("objects") == before
-
-
-@pytest.mark.stress
-@pytest.mark.parametrize("kernel", ["stock", "debug"])
-def test_every_command_of_probe_refused(boot, kernel):
-    (vm,) = boot("rust", kernel=kernel)
-    await_gids(vm)
-    driver = "cd /sys/bus/auxiliary/drivers/mana_rdma*"
-    device = vm.run(f"{driver} && echo mana.rdma.*").strip()
-    bind, unbind = (f"{driver} && echo {device} >{file}" for file in ("bind", "unbind"))
-    vm.run(unbind)
-    commands(vm)
-    vm.run(bind)
-    await_gids(vm)
-    names = commands(vm)
-    vm.run(unbind)
-    for nth, name in enumerate(names, 1):
-        before = objects(vm)
-        vm.model(f"fault any {nth} refuse")
-        job = vm.start(f"{bind} && {unbind}")
-        job.wait(check=False)
-        assert vm.model("fault clear") == {"pending": 0}
-        # mana.ko leaves the region of an EQ that it could not make.
-        before["region"] += name == "CREATE_QUEUE"
-        assert objects(vm) == before, f"fault any {nth} refuse ({name})"
-        assert job.status or name not in ("CREATE_ADAPTER", "CONFIG_MAC_ADDR", "CREATE_QUEUE")
-    reprobe(vm)

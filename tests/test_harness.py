@@ -4,6 +4,8 @@
 import pytest
 
 from lab.cache import Failure
+from lab.guest import MANA_KO_REPORT
+from state import restore_addresses
 
 
 def test_commands(boot):
@@ -25,6 +27,14 @@ def test_a_daemon_does_not_hold_up_its_command(boot):
     (vm,) = boot("c")
     daemon = int(vm.run("sleep 1000 & echo $!"))
     assert vm.run(f"kill {daemon}") == ""
+
+
+@pytest.mark.stress
+def test_the_one_excused_report_needs_no_rdma_driver(boot):
+    (vm,) = boot("none", kernel="debug")
+    vm.run("echo 1 >/sys/class/net/eth0/device/remove && echo 1 >/sys/bus/pci/rescan")
+    restore_addresses(vm)
+    assert MANA_KO_REPORT.search(vm.machine.console.read_text())
 
 
 def test_kernel_warning_is_a_problem(boot):

@@ -1,14 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0
 """The cases of the in-kernel consumer, tests/modules/verbs_test."""
 
-import contextlib
-from collections.abc import Iterator
-
 import pytest
 
+from audit import OTHER_DEVICE
 from lab.consumers import measure, pass_cases, run_cases
 from lab.guest import Guest
-from state import settings
+from state import firmware_without, settings
 
 # Where Soft-RoCE fails a case: the check that stops it, and the cause.
 NO_MODERATION = "is -95, not 0"
@@ -37,19 +35,10 @@ SOFT_ROCE_FAILURES = {
     "ud_no_global_rkey": "opened to remote access",
 }
 
-# The opposite of the model's default for each behaviour that no public source settles.
-OTHER_DEVICE = {
-    "unsignalled_ud_cqes": 0,
-    "unsignalled_mmq_cqes": 1,
-    "reuse_ids": 1,
-    "event_after_destroy": 1,
-    "fatal_with_error_cqe": 1,
-}
-
-# These take most of the time, and none of those behaviours has a part in them.
+# These take most of the time, and none of the behaviours of OTHER_DEVICE has a part in them.
 LONG = ("ud_cq_sizes", "rc_rsn_wrap", "ud_deepest_queues", "rc_deepest_queues")
 
-EXTENDED_WQE, POWER_OF_TWO_SQ, MSN_IN_WQE, PAGE_LIST_IN_SGL = 1 << 9, 1 << 14, 1 << 7, 1 << 8
+EXTENDED_WQE, POWER_OF_TWO_SQ, MSN_IN_WQE, PAGE_LIST_IN_SGL = 9, 14, 7, 8
 
 # The vendor's error codes for each ib_wc_status, from rdma-core's providers/mana and the kernel's
 # kernel RC patches. A NAK for an invalid request (0x161) has the specification's status.
@@ -69,25 +58,10 @@ STATUS_OF_CODES = {
 }
 
 
-def other_settings(vm: Guest, **values: int) -> contextlib.AbstractContextManager[None]:
-    """A value that the model has anyway would test nothing new."""
-    defaults = vm.model("settings")
-    assert all(defaults[name] != value for name, value in values.items())
-    return settings(vm, **values)
-
-
-@contextlib.contextmanager
-def firmware_without(vm: Guest, features: int) -> Iterator[None]:
-    with other_settings(vm, features=vm.model("settings")["features"] & ~features):
-        vm.use("none")
-        vm.use("rust")
-        yield
-    vm.use("none")
-
-
-def all_cases(vm: Guest) -> list[str]:
+def short_cases(vm: Guest) -> list[str]:
     measure(vm, "ud_source_address")
-    return vm.run("cat /sys/kernel/debug/verbs_test/cases").split()
+    cases = vm.run("cat /sys/kernel/debug/verbs_test/cases").split()
+    return [case for case in cases if case not in LONG]
 
 
 def assert_nothing_left(vm: Guest) -> None:
@@ -96,6 +70,7 @@ def assert_nothing_left(vm: Guest) -> None:
     assert vm.model("objects")["rdma_total"] == 0
 
 
+@pytest.mark.stress
 def test_cases_on_soft_roce(boot):
     _, rxe = boot("rust", "rxe")
     results = run_cases(rxe, timeout=600)
@@ -107,23 +82,31 @@ def test_cases_on_soft_roce(boot):
 
 def test_cases(boot):
     (vm,) = boot("rust", kernel="debug")
-    figures = pass_cases(vm, timeout=900)
-    depth = vm.model("settings")["max_qp_wr"]
-    for kind in ("ud", "rc"):
-        assert figures[f"{kind}_flush_sends"] == {"flushed": 6}
-        assert figures[f"{kind}_deepest_queues"] == {"depth": depth}
+    figures = pass_cases(vm, *short_cases(vm), timeout=900)
+    assert figures["ud_flush_sends"] == figures["rc_flush_sends"] == {"flushed": 6}
+    assert_nothing_left(vm)
+
+
+@pytest.mark.parametrize("kernel", ["stock", pytest.param("debug", marks=pytest.mark.stress)])
+def test_long_cases(boot, kernel):
+    (vm,) = boot("rust", kernel=kernel)
+    figures = pass_cases(vm, *LONG, timeout=900)
+    depth = {"depth": vm.model("settings")["max_qp_wr"]}
+    assert figures["ud_deepest_queues"] == figures["rc_deepest_queues"] == depth
     assert_nothing_left(vm)
 
 
 @pytest.mark.stress
 def test_cases_on_a_device_that_chooses_otherwise(boot):
     (vm,) = boot("rust", kernel="debug")
-    with other_settings(vm, **OTHER_DEVICE):
-        figures = pass_cases(vm, *(case for case in all_cases(vm) if case not in LONG), timeout=900)
+    assert not vm.model("settings").items() & OTHER_DEVICE.items()
+    with settings(vm, **OTHER_DEVICE):
+        figures = pass_cases(vm, *short_cases(vm), timeout=900)
     assert figures["ud_reused_qp_id"] == figures["rc_reused_qp_id"] == {"reused": 1}
     assert_nothing_left(vm)
 
 
+@pytest.mark.stress
 def test_deepest_queues_in_fragmented_memory(boot):
     (vm,) = boot("rust", kernel="debug")
     measure(vm, "ud_source_address")
@@ -167,7 +150,7 @@ def test_firmware_without_kernel_rc(boot, feature):
 
 def test_firmware_without_the_optional_features(boot):
     (vm,) = boot("rust")
-    with firmware_without(vm, MSN_IN_WQE | PAGE_LIST_IN_SGL):
+    with firmware_without(vm, MSN_IN_WQE, PAGE_LIST_IN_SGL):
         pass_cases(vm, "rc_random_lists", "rc_short_page_lists", "rc_longest_page_list")
 
 

@@ -4,6 +4,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import tomli
 
 GROUPS = tomli.loads(Path(__file__).with_name("pyverbs_outcomes.toml").read_text())["group"]
@@ -30,6 +31,7 @@ def surprises(driver: str, output: str) -> list[str]:
     return found + [f"{driver}: {test} did not run" for test in expected]
 
 
+@pytest.mark.stress
 def test_outcomes(boot):
     """Each VM talks only to itself, so the two suites run at the same time."""
     vms = boot(*DRIVERS)

@@ -1,8 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Objects and devices go while they are in use."""
+"""The device goes at a chosen bad moment. test_servicing.py has it go under load."""
 
 import errno
-import struct
 
 import pytest
 
@@ -11,62 +10,13 @@ from uverbs import DEVICE_FATAL, PAGE, Process, refused
 from work import SQ_DOORBELL, check_write, rc_pair
 
 KERNELS = ["stock", pytest.param("debug", marks=pytest.mark.stress)]
-COMPLETION_EVENT, QP_FATAL_EVENT = 3, 176
-
-
-def has_device(vm) -> bool:
-    return vm.run("[ -e /sys/class/infiniband/mana_0 ]; echo $?") == "0\n"
 
 
 def check_device(vm) -> None:
-    until(lambda: has_device(vm))
     await_gids(vm)
     with opened(vm) as process:
         pd = process.pd()
         check_write(process, pd, rc_pair(process, pd)[0])
-
-
-def await_fatal_event(process) -> None:
-    while process.event()[0] != DEVICE_FATAL:
-        pass
-
-
-@pytest.mark.parametrize(
-    ("kernel", "rounds"), [("debug", 10), pytest.param("debug", 300, marks=pytest.mark.stress)]
-)
-def test_destroy_under_events(boot, kernel, rounds):
-    """The process changes CPUs, so that half of the interrupts come on the other one."""
-    (vm,) = boot("rust", kernel=kernel)
-    errors = min(eq["id"] for eq in vm.model("eqs")["eqs"] if eq["rdma"])
-
-    def destroy_under(event: str, command: str, **handle) -> None:
-        answered = len(process.job.output)
-        process.send(command, **handle)
-        # An EQ must not be overrun.
-        for _ in range(200):
-            vm.model(event)
-            if len(process.job.output) > answered:
-                break
-        process.answer()
-        vm.model(event)
-
-    with settings(vm, reuse_ids=1, event_after_destroy=1), opened(vm) as process:
-        pd, channel = process.pd(), process.call("create_comp_channel").fd
-        for turn in range(rounds):
-            process.call("run_on", cpu=turn % 2)
-            cq = process.cq(comp_channel=channel, user_handle=turn)
-            qp = process.rc_qp(pd, cq, user_handle=turn)
-            (eq,) = (each["eq"] for each in vm.model("cqs")["cqs"] if each["id"] == cq.id)
-            completion = f"event {eq} {COMPLETION_EVENT} {struct.pack('<I', cq.id).hex()}"
-            fatal = f"event {errors} {QP_FATAL_EVENT} {struct.pack('<I', qp.qpn).hex()}"
-            for event, fd in ((completion, channel), (fatal, None)):
-                vm.model(event)
-                assert process.event(fd)[1] == turn
-            destroy_under(fatal, "destroy_qp", qp_handle=qp.handle)
-            destroy_under(completion, "destroy_cq", cq_handle=cq.handle)
-            for fd in (channel, None):
-                with refused(errno.ETIMEDOUT):
-                    process.event(fd, ms=10)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -92,7 +42,7 @@ def test_unbind_under_doorbells(boot, kernel):
     process.send("store", **doorbell)
     process.answer()
     process.answer()
-    await_fatal_event(process)
+    process.await_event(DEVICE_FATAL)
     with refused(errno.EIO):
         process.pd()
     vm.run(f"{driver} && echo {device.strip()} >bind")
@@ -137,7 +87,7 @@ def test_reset_with_live_regions(boot, kernel):
         process = Process(vm).open()
         process.mr(process.pd(), 100 * PAGE)
         vm.model("service reset")
-        await_fatal_event(process)
+        process.await_event(DEVICE_FATAL)
         process.close()
         assert pinned_pages(vm) == pinned + 100
         until(lambda: vm.model("objects") == before, seconds=90)

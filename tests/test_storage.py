@@ -1,14 +1,20 @@
 # SPDX-License-Identifier: GPL-2.0
 """The kernel's own NVMe/RDMA, NFS/RDMA and RDS, set up by the commands of docs/consumers.md."""
 
+import contextlib
 import json
 import random
 import shutil
+import time
+from collections.abc import Iterator
 
 import pytest
 
+from audit import assert_no_leaks
 from lab.consumers import NVME_DISK, counted, follow, nvme_disk, wait_until
 from lab.guest import Guest
+from load import Ledger, await_controller, await_progress, export_disk, link_down
+from state import settings
 
 RUST_RXE, RXE_RUST, RXE = (
     pytest.param(sides, marks=pytest.mark.stress) for sides in ("rust-rxe", "rxe-rust", "rxe")
@@ -18,7 +24,6 @@ FIO = (
     f"fio --output-format=json --filename={NVME_DISK} --direct=1 --ioengine=libaio --iodepth=32 "
     "--rw=randwrite --verify=crc32c --verify_fatal=1 --verify_state_save=0"
 )
-CONTROLLER = "/sys/class/nvme/nvme0"
 MIB = 1 << 20
 
 
@@ -67,8 +72,16 @@ def await_more_io(host: Guest) -> None:
     wait_until(host, f"{stat} && ((stat[0] + stat[4] > {completed_io(host) + 256}))")
 
 
-def interrupt_io(host: Guest, target: Guest) -> None:
-    """Resets the controller, then takes the target's port away and back, all under verified I/O."""
+@contextlib.contextmanager
+def port_withdrawn(target: Guest) -> Iterator[None]:
+    port = "cd /sys/kernel/config/nvmet/ports/1/subsystems"
+    target.run(f"{port} && rm demo")
+    yield
+    target.run(f"{port} && ln -s ../../../subsystems/demo .")
+
+
+def interrupt_io(host: Guest, outage: contextlib.AbstractContextManager) -> None:
+    """Resets the controller, then has it reconnect after an outage, all under verified I/O."""
     fio = host.start(
         f"exec {FIO} --name=load --bsrange=4k-32k --size=16m --verify_backlog=64 --loops=10000"
     )
@@ -76,11 +89,9 @@ def interrupt_io(host: Guest, target: Guest) -> None:
     host.run("nvme reset /dev/nvme0")
     await_more_io(host)
 
-    port = "cd /sys/kernel/config/nvmet/ports/1/subsystems"
-    target.run(f"{port} && rm demo")
-    wait_until(host, f"[ $(<{CONTROLLER}/state) = connecting ]")
-    target.run(f"{port} && ln -s ../../../subsystems/demo .")
-    wait_until(host, f"[ $(<{CONTROLLER}/state) = live ]")
+    with outage:
+        await_controller(host, "connecting")
+    await_controller(host, "live")
     await_more_io(host)
 
     assert fio.status is None, fio.output
@@ -88,20 +99,55 @@ def interrupt_io(host: Guest, target: Guest) -> None:
     assert verified_bytes(fio.wait(check=False))[0] > 0
 
 
-@pytest.mark.parametrize("sides", ["rust-rust", "rust-rxe", RXE_RUST])
+@pytest.mark.parametrize("sides", ["rust-rust", RUST_RXE, RXE_RUST])
 def test_nvme(boot, sides):
     host, target = client_and_server(boot, sides)
     with nvme_disk(host, target):
         assert host.run("cat /sys/block/nvme0n1/queue/max_hw_sectors_kb").strip() == "1024"
         verify_disk(host, {"4k-4k": 1, "8k-512k": 8, "1m-1m": 32})
-        interrupt_io(host, target)
+        interrupt_io(host, port_withdrawn(target))
 
 
 @pytest.mark.stress
-def test_nvme_on_the_debug_kernel(boot):
-    (vm,) = boot("rust", kernel="debug")
-    with nvme_disk(vm, vm):
-        interrupt_io(vm, vm)
+@pytest.mark.parametrize("role", ["host", "target"])
+def test_nvme_on_the_debug_kernel(boot, role):
+    """The link goes in place of the port, whose removal has a lock order of its own in nvmet."""
+    vm, peer = boot("rust", "rust", kernel="debug", stock_peer=True)
+    host, target = (vm, peer) if role == "host" else (peer, vm)
+    export_disk(target)
+    follow(host, "Connect to the disk", server=target.address)
+    wait_until(host, f"[ -b {NVME_DISK} ]")
+    verify_disk(host, {"4k-4k": 1, "8k-512k": 4, "1m-1m": 32})
+    interrupt_io(host, link_down(peer))
+    follow(host, "Disconnect from the disk")
+
+
+@pytest.mark.stress
+def test_bad_link(boot, seed):
+    """Both directions lose and reorder frames. The link flaps briefly, and then for too long."""
+    vm, peer = boot("rust", "rust", kernel="debug", stock_peer=True)
+    ledgers = Ledger(vm, peer), Ledger(peer, vm)
+    impaired = {"lose_percent": 2, "reorder_percent": 5, "seed": seed + 1, "min_ack_timeout_ms": 50}
+    for ledger in ledgers:
+        export_disk(ledger.target)
+        ledger.connect()
+        ledger.start()
+    with settings(vm, **impaired), settings(peer, **impaired), counted(vm) as moved:
+        for seconds in (0, 0, 0.1, 0.3, 1):
+            with link_down(vm):
+                time.sleep(seconds)
+            for ledger in ledgers:
+                await_progress(ledger.job, dots=5)
+    assert min(moved["frames_lost"], moved["frames_reordered"], moved["retransmits"]) > 10
+    with link_down(vm):
+        for ledger in ledgers:
+            await_controller(ledger.host, "connecting")
+    for ledger in ledgers:
+        await_progress(ledger.job, dots=5)
+        ledger.stop()
+        ledger.verify()
+        ledger.disconnect()
+    assert_no_leaks(vm)
 
 
 def start_nfs_server(server: Guest) -> None:

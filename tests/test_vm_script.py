@@ -78,6 +78,7 @@ def test_command_and_its_surroundings(scratch, tmp_path):
     assert list(scratch.iterdir()) == []
 
 
+@pytest.mark.stress
 def test_a_warning_on_the_peer_and_a_violation_fail_the_run(tmp_path):
     result = vm(
         *("--driver", "c", "--peer", "rxe", "--share", tmp_path),
@@ -89,6 +90,7 @@ def test_a_warning_on_the_peer_and_a_violation_fail_the_run(tmp_path):
     assert b"vm2: the kernel reported:" in result.stderr
 
 
+@pytest.mark.stress
 def test_a_panic_fails_the_run(scratch):
     result = vm("--driver", "none", "--", "sh", "-c", "echo c >/proc/sysrq-trigger")
     assert result.returncode == 1
@@ -96,6 +98,7 @@ def test_a_panic_fails_the_run(scratch):
     assert processes(scratch) == []
 
 
+@pytest.mark.stress
 def test_shell_on_a_terminal_and_nothing_left_after_a_kill(scratch):
     ours, theirs = pty.openpty()
 

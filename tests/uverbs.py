@@ -80,7 +80,6 @@ class Process:
     def __init__(self, vm: Guest) -> None:
         self.vm = vm
         self.job = vm.start("exec uverbs-shell", stdin=True)
-        self._seen = 0
 
     def send(self, command: str, **arguments) -> None:
         """A name's `__` stands for a dot, and `udata` for `in`."""
@@ -92,14 +91,15 @@ class Process:
         self.job.write(f"{' '.join(words)}\n".encode())
 
     def answer(self, command: str = "") -> SimpleNamespace:
-        found = self.job.expect(rf"\A(?s:.{{{self._seen}}})(\{{.*\}})\n")
-        self._seen = found.end()
+        line = self.job.take_line()
+        assert line.endswith(b"}\n"), line
         fields = {
             name.removeprefix("base.").replace(".", "__"): (
                 bytes.fromhex(value) if isinstance(value, str) else value
             )
-            for name, value in json.loads(found[1]).items()
+            for name, value in json.loads(line).items()
         }
+        self.injected = fields.pop("injected", 0)
         if number := fields.pop("errno"):
             raise OSError(number, f"{command}: {os.strerror(number)}")
         return SimpleNamespace(**fields)
@@ -125,10 +125,24 @@ class Process:
         """Closes the device, and with it all objects. It can be opened again."""
         self.call("close")
 
+    def read(self, path: str) -> str:
+        return self.call("read", path=path).data.decode()
+
+    def write(self, path: str, text: object, **more) -> None:
+        self.call("write", path=path, data=str(text).encode(), **more)
+
+    def end(self) -> None:
+        self.job.write(b"")
+        self.job.wait()
+
     def event(self, fd: int | None = None, ms: int = 20_000) -> tuple[int, int]:
         """The next event's type, and its port or the `user_handle` of its object."""
         event = self.call("read_event", fd=self.events if fd is None else fd, ms=ms)
         return event.type, event.element
+
+    def await_event(self, kind: int) -> None:
+        while self.event()[0] != kind:
+            pass
 
     def map(self, size: int = PAGE) -> int:
         return self.call("map", size=size).address

@@ -80,6 +80,15 @@ class Job:
             return found
         raise self._failure(f"ended with status {self.status} and never printed {pattern!r}")
 
+    def take_line(self, timeout: float = TIMEOUT) -> bytes:
+        """Waits for a whole line, and removes it from the output."""
+        self._until(lambda: b"\n" in self._output, timeout)
+        if not (end := self._output.find(b"\n") + 1):
+            raise self._failure(f"ended with status {self.status}")
+        line = bytes(self._output[:end])
+        del self._output[:end]
+        return line
+
     def write(self, data: bytes) -> None:
         """Adds to the command's input. No data ends it."""
         for start in range(0, max(len(data), 1), select.PIPE_BUF):

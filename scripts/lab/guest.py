@@ -21,6 +21,14 @@ KERNEL_REPORT = re.compile(
     r"|INFO: (task|rcu|trying to register)|kmemleak: \d+ new|\[ cut here \]"
 )
 
+# mana.ko takes a link that is up down and up again without the netdev's lock when it lets go of the
+# function or resets it. Only lockdep sees that, and it does so with no RDMA driver loaded too.
+MANA_KO_REPORT = re.compile(
+    r"^.*WARNING: include/net/netdev_lock\.h.*\n(?:(?!.*end trace).*\n)*?"
+    r".* mana_(?:remove|probe)\+.*\n(?:.*\n)*?.*end trace.*",
+    re.MULTILINE,
+)
+
 
 class _Log:
     """A growing file, read in whole lines and each line once."""
@@ -81,14 +89,14 @@ class Guest:
             if self.machine.kernel.name == "stock":
                 load = f"modprobe -a udp_tunnel ip6_udp_tunnel && insmod {products.soft_roce()}"
             self.run(f"[ -d /sys/module/rdma_rxe ] || {{ {load}; }}")
-            self.run("[ -d /sys/class/infiniband/rxe0 ] || rdma link add rxe0 type rxe netdev eth0")
+            start = "[ -d /sys/class/infiniband/rxe0 ] || rdma link add rxe0 type rxe netdev eth0"
         else:
             if driver == "rust":
                 products.driver(self.machine.kernel)
             module = {"rust": "mana_rdma", "c": "mana_ib", "none": "none"}[driver]
-            self.run(f"[ -d /sys/module/{module} ] || use-driver {driver}")
-        if driver != "none":
-            self.run(f"[ ! -d /sys/class/infiniband/{self.device} ] || {self._gid_search()}")
+            start = f"[ -d /sys/module/{module} ] || use-driver {driver}"
+        search = f"[ ! -d /sys/class/infiniband/{self.device} ] || exec {self._gid_search()}"
+        self.run(f"set -e; {start}; {search}")
 
     def _gid_search(self, ipv6: bool = False) -> str:
         address = ipaddress.IPv6Address(self.address6 if ipv6 else f"::ffff:{self.address}")
@@ -122,7 +130,8 @@ class Guest:
         if self.machine.agent.alive:
             self._flush_console()
         found = []
-        lines = [line for line in self._console.news() if "lab: mark" not in line]
+        text = "\n".join(line for line in self._console.news() if "lab: mark" not in line)
+        lines = MANA_KO_REPORT.sub("", text).splitlines()
         if report := [*itertools.dropwhile(lambda line: not KERNEL_REPORT.search(line), lines)]:
             found.append("\n".join([f"{self.name}: the kernel reported:", *report[:200]]))
         if self.machine.model and self._model_log:

@@ -114,7 +114,7 @@ def debug() -> Kernel:
         if dropped:
             raise Failure(f"Kconfig dropped {' '.join(sorted(dropped))}: mend {fragment}")
         step(
-            "Building the debug kernel (about half an hour on two cores)",
+            "Building the debug kernel (most of an hour on two cores)",
             _make(build, *flags, "bzImage", "modules"),
         )
         install = f"INSTALL_MOD_PATH={root.inner(build)}/installed"

@@ -34,6 +34,11 @@ class Options:
     kernel: str = "stock"
     cpus: int = 2
     icount: bool = False
+    lockstep: bool = False
+    """Whether a CPU stands still until the model has served its doorbell."""
+    iommu: bool = False
+    stock_peer: bool = False
+    """Whether the second VM is an ordinary one, whatever the first is."""
     kernel_arguments: tuple[str, ...] = ()
     model_options: tuple[str, ...] = ()
     capture: bool = False
@@ -90,7 +95,7 @@ class Machine:
         self.link = link
         self.number = number
         self.name = f"vm{number}"
-        self.options = options
+        self.options = options = Options() if options.stock_peer and number == 2 else options
         self.kernel = kernels.named(options.kernel)
         self.console = link.directory / f"{self.name}.console"
         self.model: Daemon | None = None
@@ -99,7 +104,9 @@ class Machine:
         products.guest_programs()
         products.test_modules(self.kernel)
 
-        devices = self._serve_root()
+        # Caching mode has the guest report each mapping, which QEMU passes on to the model.
+        devices = ["-device", "intel-iommu,caching-mode=on"] if options.iommu else []
+        devices += self._serve_root()
         if share:
             devices += self._serve("share", {Path("/share"): share}, "--cache=auto")
         devices += self._virtio_serial(terminal)
@@ -112,6 +119,7 @@ class Machine:
             "share": "yes" if share else "no",
         }
         arguments = [KERNEL_ARGUMENTS, *options.kernel_arguments]
+        arguments += ["intel_iommu=on", "iommu.strict=1"] if options.iommu else []
         arguments += [f"lab_{name}={value}" for name, value in settings.items()]
         self._start_qemu(" ".join(arguments), devices, terminal)
 
@@ -166,7 +174,7 @@ class Machine:
             # A busy host can hold the model up for longer than QEMU's five seconds.
             "x-msg-timeout": 60000,
             # Instruction counts repeat only if the guest stands still while the model works.
-            "x-no-posted-writes": self.options.icount,
+            "x-no-posted-writes": self.options.icount or self.options.lockstep,
         }
         port = ["-device", "virtserialport,chardev=control,nr=2"]
         return ["-device", json.dumps(pci), "-chardev", f"socket,id=control,path={control}", *port]

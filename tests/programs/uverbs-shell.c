@@ -9,14 +9,17 @@
  *   out=SIZE                the room for the driver's part of the response, answered as "out"
  *   unwritable=core|driver  that part of the response goes to memory that cannot be written
  *
+ * Any command takes fail_nth=N, which fails the kernel's Nth allocation or user copy on its way.
+ * The answer's "injected" says whether there were that many.
+ *
  * tests/uverbs.py drives it, and knows the driver's ABI.
  */
 #define _GNU_SOURCE
 #include <poll.h>
-#include <sched.h>
 #include <stdbool.h>
 
 #include "uverbs-memory.h"
+#include "uverbs-system.h"
 #include "uverbs-table.h"
 
 #define END(array) (*(&(array) + 1))
@@ -126,21 +129,25 @@ static int open_device(void)
 	return device < 0 ? -1 : 0;
 }
 
-/* The kernel has destroyed what was left by the time that this returns. */
+/* Closes all files. The kernel has destroyed what was left by the time that this returns. */
 static int close_device(void)
 {
 	if (doorbells && munmap(doorbells, PAGE))
 		return -1;
 	doorbells = NULL;
-	return close(device);
+	return close_range(STDERR_FILENO + 1, FAIL_NTH_FD - 1, 0);
 }
 
 static int map_doorbells(void)
 {
-	void *page = mmap(NULL, PAGE, PROT_WRITE, MAP_SHARED, device, number("offset"));
+	size_t size = number("size") ?: PAGE;
+	void *page = mmap(NULL, size, PROT_WRITE | number("prot"),
+			  number("private") ? MAP_PRIVATE : MAP_SHARED, device, number("offset"));
 
 	if (page == MAP_FAILED)
 		return -1;
+	if (doorbells)
+		munmap(doorbells, PAGE);
 	doorbells = page;
 	put_number("address", (uintptr_t)page);
 	return 0;
@@ -160,14 +167,6 @@ static int read_event(void)
 	return 0;
 }
 
-static int run_on(void)
-{
-	cpu_set_t cpus = {};
-
-	CPU_SET(number("cpu"), &cpus);
-	return sched_setaffinity(0, sizeof(cpus), &cpus);
-}
-
 static const struct helper {
 	const char *name;
 	int (*run)(void);
@@ -176,7 +175,8 @@ static const struct helper {
 	{ "read_event", read_event }, { "map", map }, { "map_huge", map_huge },
 	{ "udmabuf", map_dmabuf }, { "physical", physical }, { "move", move }, { "poke", poke },
 	{ "peek", peek }, { "fill", fill }, { "compare", compare }, { "await", await },
-	{ "store", store }, { "run_on", run_on },
+	{ "store", store }, { "run_on", run_on }, { "read", read_file }, { "write", write_file },
+	{ "become", become }, { "cpu_time", cpu_time }, { "link", set_link },
 };
 
 static int run(const char *name)
@@ -200,12 +200,18 @@ int main(void)
 
 	while (getline(&line, &room, stdin) > 0) {
 		const char *name = split(line);
+		uint64_t nth;
 		int error;
 
 		if (!name)
 			continue;
 		putchar('{');
+		nth = number("fail_nth");
+		if (nth)
+			start_failing(nth);
 		error = run(name) ? errno : 0;
+		if (nth)
+			stop_failing();
 		expect_all_taken(name);
 		printf("\"errno\":%d}\n", error);
 		fflush(stdout);

@@ -20,7 +20,8 @@ MODULE_PARM_DESC(control, "Program that passes a command to the device model");
 
 static const struct vt_case *const suites[] = {
 	vt_cq_cases, vt_notify_cases, vt_post_cases, vt_state_cases, vt_rc_cases, vt_mr_cases,
-	vt_error_cases, vt_bench_cases, vt_meter_cases, vt_dim_cases,
+	vt_error_cases, vt_bench_cases, vt_meter_cases, vt_dim_cases, vt_fault_cases,
+	vt_race_cases,
 };
 
 struct device_entry {
@@ -102,6 +103,13 @@ void vt_destroy(struct vt *t, void *object)
 	vt_check(t, false, "the case does not own this object");
 }
 
+/* Destroys all that is left, newest first. */
+void vt_destroy_all(struct vt *t)
+{
+	while (!list_empty(&t->deferred))
+		run_deferred(list_first_entry(&t->deferred, struct deferred, node));
+}
+
 static void free_memory(void *memory)
 {
 	kvfree(memory);
@@ -147,8 +155,7 @@ static int run_case(struct ib_device *dev, const struct vt_case *test, int arg)
 	if (IS_ERR(thread))
 		return PTR_ERR(thread);
 	wait_for_completion_state(&t.ended, TASK_IDLE);
-	while (!list_empty(&t.deferred))
-		run_deferred(list_first_entry(&t.deferred, struct deferred, node));
+	vt_destroy_all(&t);
 	return t.failed ? -EIO : 0;
 }
 

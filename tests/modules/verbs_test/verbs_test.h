@@ -37,7 +37,7 @@ struct vt_case {
 
 extern const struct vt_case vt_cq_cases[], vt_notify_cases[], vt_post_cases[], vt_state_cases[],
 	vt_rc_cases[], vt_mr_cases[], vt_error_cases[], vt_bench_cases[], vt_meter_cases[],
-	vt_dim_cases[];
+	vt_dim_cases[], vt_fault_cases[], vt_race_cases[];
 
 struct vt {
 	const struct vt_case *test;
@@ -68,6 +68,7 @@ void *vt_made_at(struct vt *t, void *object, const char *file, int line, const c
 void vt_figure(struct vt *t, const char *name, s64 value);
 void vt_defer(struct vt *t, void (*destroy)(void *object), void *object);
 void vt_destroy(struct vt *t, void *object);
+void vt_destroy_all(struct vt *t);
 void *vt_alloc(struct vt *t, size_t size);
 void vt_control(struct vt *t, const char *request);
 

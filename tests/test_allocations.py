@@ -1,0 +1,141 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Each allocation and user copy on the control path fails in turn, through fail-nth."""
+
+import collections
+import contextlib
+import errno
+import itertools
+import random
+
+import pytest
+
+from audit import EXACTING, Audit, assert_no_leaks
+from state import objects
+from uverbs import Process
+from workloads import CASES, DEVICES, KERNEL, PROBES, PROGRAMS, bind, prepared
+
+# Commands of the shell that do not reach the driver.
+NO_VERBS = {"open", "open_events", "map", "udmabuf", "read", "write"}
+
+# The core gives EAGAIN for a doorbell page that it cannot map.
+ERRORS = {errno.ENOMEM, errno.EFAULT, errno.EAGAIN}
+
+
+class Spent(Exception):
+    """The verb failed after it had taken effect, so the workload cannot go on."""
+
+
+class Starved(Process):
+    """Tries each verb with its first allocation failing, then its second, until none is left.
+
+    A verb may take effect all the same. The next run of the workload then goes on from there.
+    """
+
+    def __init__(self, vm) -> None:
+        super().__init__(vm)
+        self.next_nth: dict[tuple, int | None] = {}
+        self.calls: collections.Counter = collections.Counter()
+        self.failures = 0
+
+    def call(self, command: str, **arguments):
+        if command in NO_VERBS:
+            return super().call(command, **arguments)
+        self.calls[command] += 1
+        verb = (command, self.calls[command])
+        while nth := self.next_nth.setdefault(verb, 1):
+            before, self.next_nth[verb] = objects(self.vm), nth + 1
+            try:
+                answer = super().call(command, fail_nth=nth, **arguments)
+            except OSError as error:
+                assert self.injected and error.errno in ERRORS, (verb, nth)
+                self.failures += 1
+                if command.startswith(("de", "free")) and objects(self.vm) != before:
+                    raise Spent from error
+                assert objects(self.vm) == before, (verb, nth)
+            else:
+                self.next_nth[verb] = nth + 1 if self.injected else None
+                return answer
+        return super().call(command, **arguments)
+
+
+def starve_program(vm, name: str) -> int:
+    process = Starved(vm)
+    with prepared(process, name) as run:
+        while not process.next_nth or any(process.next_nth.values()):
+            process.calls.clear()
+            with contextlib.suppress(Spent):
+                run()
+    process.end()
+    return process.failures
+
+
+def starve_kernel(vm, name: str) -> int:
+    process, failures = Process(vm), 0
+    with prepared(process, name) as run:
+        before = objects(vm)
+        for nth in itertools.count(1):
+            with contextlib.suppress(OSError):
+                run(nth)
+            log = process.read(f"{CASES}/log")
+            assert objects(vm) == before, (nth, log)
+            if not log.startswith("spare="):
+                assert "ENOMEM" in log or "null" in log or "-12" in log, (nth, log)
+                failures += 1
+            elif log != "spare=0\n":
+                break
+    return failures
+
+
+def starve_probe(vm, name: str, choose: random.Random, share: float) -> int:
+    """Every allocation of the driver's own part, and a sample of the core's, which are thousands.
+
+    The core's calls into the driver are the verbs of the other workloads.
+    """
+    process, failures, device = Process(vm), 0, DEVICES[name.removeprefix("probe_")]
+    with prepared(process, name):
+        for nth in [*range(1, 81), *choose.sample(range(81, 2000), 20)]:
+            if choose.random() >= share:
+                continue
+            before = objects(vm)
+            try:
+                bind(process, device, fail_nth=nth)
+            except OSError as error:
+                assert process.injected, (nth, error)
+                failures += 1
+            else:
+                with contextlib.suppress(OSError):
+                    bind(process, device, "unbind", fail_nth=choose.randrange(10, 100))
+            # mana.ko leaves the region of an EQ that it could not make.
+            assert objects(vm) | {"region": 0} == before | {"region": 0}, nth
+    return failures
+
+
+def starve(vm, seed: int, names: list[str], share: float = 1) -> int:
+    vm.run(
+        "cd /sys/kernel/debug && tee {failslab,fail_page_alloc,fail_usercopy}/verbose "
+        "{failslab,fail_page_alloc}/ignore-gfp-wait fail_page_alloc/{ignore-gfp-highmem,min-order} "
+        "<<<0"
+    )
+    audit, total = Audit(vm), 0
+    for name in names:
+        if name in PROBES:
+            failures = starve_probe(vm, name, random.Random(seed), share)
+        else:
+            failures = (starve_kernel if name in KERNEL else starve_program)(vm, name)
+        print(name, failures)
+        assert failures, name
+        total += failures
+    assert audit.stop_and_check() == 0
+    return total
+
+
+def test_sample(boot, seed):
+    (vm,) = boot("rust", **EXACTING)
+    assert starve(vm, seed, [random.Random(seed).choice(["mr", "cq", "dm_mr"]), "probe_rdma"], 0.04)
+
+
+@pytest.mark.stress
+def test_every_allocation(boot, seed, record_property):
+    (vm,) = boot("rust", **EXACTING)
+    record_property("failures", starve(vm, seed, [*PROGRAMS, *KERNEL, *PROBES]))
+    assert_no_leaks(vm)

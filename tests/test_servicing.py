@@ -1,0 +1,189 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The device goes and comes back, under user traffic, NVMe I/O and new connections."""
+
+import contextlib
+import errno
+import random
+from collections.abc import Iterator
+
+import pytest
+
+from audit import EXACTING, Audit, assert_no_leaks
+from lab.guest import Guest
+from load import Ledger, await_controller, await_progress, export_disk
+from state import await_gids, objects, pinned_pages, restore_addresses, settings, shell, until
+from uverbs import DEVICE_FATAL, Process, refused
+from work import check_write, rc_pair
+from workloads import DEVICES, bind
+
+
+def suspend(vm: Guest) -> Iterator[None]:
+    vm.model("service suspend")
+    until(lambda: vm.model("objects")["rdma_total"] == 0, seconds=90)
+    yield
+    vm.model("service resume")
+
+
+def reset(vm: Guest) -> Iterator[None]:
+    with settings(vm, dma_after_reset_request=1):
+        vm.model("service reset")
+        until(lambda: not objects(vm)["adapter"], seconds=90)
+    yield
+
+
+def unbind(vm: Guest) -> Iterator[None]:
+    bind(shell(vm), DEVICES["rdma"], "unbind")
+    yield
+    bind(shell(vm), DEVICES["rdma"])
+
+
+def remove(vm: Guest) -> Iterator[None]:
+    shell(vm).write("/sys/class/net/eth0/device/remove", 1)
+    yield
+    shell(vm).write("/sys/bus/pci/rescan", 1)
+    restore_addresses(vm)
+
+
+def rmmod(vm: Guest) -> Iterator[None]:
+    vm.run("rmmod mana_rdma")
+    yield
+    vm.run("insmod /run/modules/mana_rdma.ko")
+
+
+# Each takes the device away, and after its `yield` lets it come back.
+WAYS = {
+    way.__name__: contextlib.contextmanager(way) for way in (suspend, reset, unbind, remove, rmmod)
+}
+
+
+@contextlib.contextmanager
+def late_doorbells(vm: Guest) -> Iterator[None]:
+    """The core destroys a process's queues before it takes the doorbell page away."""
+    known = len(vm.model("violations")["tolerated"])
+    vm.model("tolerate on")
+    yield
+    vm.model("tolerate off")
+    for text in vm.model("violations")["tolerated"][known:]:
+        assert text.startswith("doorbell") and int(text.split()[4].strip(",")) > 2, text
+
+
+class Load:
+    """The VM is host and target of NVMe, and runs programs, all through its own address."""
+
+    def __init__(self, vm: Guest) -> None:
+        self.vm, self.ledger, self.bystander = vm, Ledger(vm, vm), Process(vm)
+        export_disk(vm)
+        self.ledger.connect()
+
+    def survive(self, way: str) -> None:
+        vm, ledger, bystander = self.vm, self.ledger, self.bystander.open()
+        pd = bystander.pd()
+        check_write(bystander, pd, rc_pair(bystander, pd)[0])
+        churn = vm.start(f"exec churn {vm.address}")
+        await_progress(churn)
+        ledger.start()
+        with late_doorbells(vm), WAYS[way](vm):
+            # It has not closed the device, and removal did not wait for that.
+            bystander.await_event(DEVICE_FATAL)
+            with refused(errno.EIO):
+                bystander.pd()
+            # The NVMe host deletes the controllers of a device that goes.
+            ledger.finish()
+        await_gids(vm)
+        await_progress(churn)
+        churn.kill()
+        churn.wait(check=False)
+        bystander.close()
+        ledger.connect()
+        ledger.verify()
+
+    def end(self) -> None:
+        self.vm.end_jobs()
+        self.ledger.disconnect()
+
+
+def test_sample(boot, seed):
+    (vm,) = boot("rust", **EXACTING)
+    audit, load = Audit(vm), Load(vm)
+    load.survive(random.Random(seed).choice(["suspend", "unbind", "remove", "rmmod"]))
+    load.end()
+    assert audit.stop_and_check() == 0
+
+
+@pytest.mark.stress
+def test_every_way(boot):
+    """A second VM uses the disk too. It reconnects by itself, and none of its I/O fails."""
+    vm, peer = boot("rust", "rust", kernel="debug", stock_peer=True, fresh=True)
+    audit, load = Audit(vm), Load(vm)
+    remote = Ledger(peer, vm)
+    remote.connect()
+    remote.start()
+    for way in WAYS:
+        print(way)
+        load.survive(way)
+        await_controller(peer, "live")
+        await_progress(remote.job, dots=8)
+    remote.stop()
+    remote.verify()
+    remote.disconnect()
+    load.end()
+    audit.stop_and_check()
+    assert_no_leaks(vm)
+
+
+@pytest.mark.stress
+def test_dead_firmware(boot):
+    """Nothing is answered or completed. Consumers drain, and the memory waits for the reset."""
+    (vm,) = boot("rust", **EXACTING, fresh=True)
+    audit, load = Audit(vm), Load(vm)
+    load.ledger.start()
+    pinned, process = pinned_pages(vm), Process(vm).open()
+    process.mr(process.pd(), 1 << 20)
+    vm.model("timeout 20")
+    vm.model("stall")
+    vm.model("fault any 1+ drop")
+    await_controller(vm, "connecting")
+    load.ledger.disconnect()
+    load.ledger.finish()
+    vm.end_jobs()
+    assert pinned_pages(vm) >= 256 > pinned
+
+    # mana.ko resets the function once its own poll goes unanswered.
+    vm.model("fault QUERY_GF_STAT 1 drop")
+    until(lambda: not objects(vm)["adapter"], seconds=90)
+    vm.model("fault clear")
+    vm.model("resume")
+    await_gids(vm)
+    assert pinned_pages(vm) == audit.baseline["pinned"]
+    load.ledger.connect()
+    load.ledger.verify()
+    load.ledger.disconnect()
+    assert audit.stop_and_check() > 0
+    assert_no_leaks(vm)
+
+
+def kernel_memory(vm: Guest) -> int:
+    """In KiB."""
+    fields = "SUnreclaim|VmallocUsed"
+    return sum(map(int, vm.run(f"grep -E '{fields}' /proc/meminfo | tr -dc '0-9\\n'").split()))
+
+
+@pytest.mark.stress
+def test_soak(boot, seed, record_property):
+    """A reset takes ten seconds, so there are fewer of those."""
+    (vm,) = boot("rust", fresh=True)
+    before, pinned, load = vm.model("objects"), pinned_pages(vm), Load(vm)
+    ways = ["suspend"] * 100 + ["unbind"] * 50 + ["rmmod"] * 30 + ["remove"] * 15 + ["reset"] * 5
+    random.Random(seed).shuffle(ways)
+    memory = []
+    for cycle, way in enumerate(ways):
+        print(cycle, way)
+        load.survive(way)
+        if cycle in (49, 199):
+            memory.append(kernel_memory(vm))
+    load.end()
+    vm.run("use-driver rust")
+    await_gids(vm)
+    assert (vm.model("objects"), pinned_pages(vm)) == (before, pinned)
+    record_property("KiB per cycle", (memory[1] - memory[0]) / 150)
+    assert memory[1] - memory[0] < 150 * 32
