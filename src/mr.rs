@@ -80,7 +80,7 @@ impl Mr {
         access: Access,
         rights: Rights,
     ) -> Result<Self> {
-        let region = Region::user(&mana.gdma, umem, mana.limits.page_size_cap, iova)?;
+        let region = Region::user(&mana.gdma, &mut Some(umem), mana.limits.page_size_cap, iova)?;
         let kind = if access.contains(Access::ZERO_BASED) {
             MrKind::ZeroBased(region.handle(), rights)
         } else {

@@ -11,7 +11,7 @@ use kernel::{
 use mana_hw::{abi::WqRequest, id::RegionHandle};
 use rdma::{device::Device, mr::Access, udata::User, umem::Umem, wq};
 
-fn describe(mana: &Mana, umem: Umem) -> Result<Region<Umem>> {
+fn describe(mana: &Mana, umem: &mut Option<Umem>) -> Result<Region<Umem>> {
     // A ring starts at the start of a page.
     Region::user(&mana.gdma, umem, mana.limits.page_size_cap, 0)
 }
@@ -20,7 +20,7 @@ fn describe(mana: &Mana, umem: Umem) -> Result<Region<Umem>> {
 pub(crate) fn user_ring(device: &Device<Mana>, address: u64, size: u32) -> Result<Region<Umem>> {
     describe(
         device,
-        device.pin(address, size.into(), Access::LOCAL_WRITE)?,
+        &mut Some(device.pin(address, size.into(), Access::LOCAL_WRITE)?),
     )
 }
 
@@ -53,7 +53,12 @@ impl IdleRing {
         let stock = core::mem::replace(&mut *self.stock.lock(), Stock::Gone);
         let region = match stock {
             Stock::Described(region) => region,
-            Stock::Pinned(umem) => describe(mana, umem)?,
+            Stock::Pinned(umem) => {
+                let mut umem = Some(umem);
+                describe(mana, &mut umem).inspect_err(|_| {
+                    *self.stock.lock() = umem.map_or(Stock::Gone, Stock::Pinned);
+                })?
+            }
             Stock::Gone => return Err(EINVAL),
         };
         Ok(Loan {

@@ -49,7 +49,3 @@ class Audit:
         news, self.log = self.log.read(), KernelLog(self.vm)
         assert "for good" not in news
         return sum(map(int, re.findall(r"released (\d+) objects from quarantine", news)))
-
-
-def assert_no_leaks(vm: Guest) -> None:
-    assert vm.run("kmemleak", timeout=600) == ""

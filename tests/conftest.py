@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """The `boot` fixture, which hands a test its VMs. docs/testing.md shows its use."""
 
+import contextlib
 import dataclasses
 import shlex
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ class Rig:
         self.options = options
         self.link = Link()
         self.guests: list[Guest] = []
+        self.spoiled = False
 
     def grow(self, drivers: tuple[str, ...]) -> list[Guest]:
         machines = [
@@ -29,6 +31,16 @@ class Rig:
         ]
         self.guests += map(Guest, machines)
         return self.guests[: len(drivers)]
+
+    def close(self, session: pytest.Session) -> None:
+        """A scan for leaks takes a minute, so a long run has one for all of a VM's tests."""
+        with contextlib.closing(self.link):
+            if not self.spoiled and any(
+                item.get_closest_marker("stress") for item in session.items
+            ):
+                debug = [guest for guest in self.guests if guest.machine.kernel.name == "debug"]
+                for scan in [guest.start("kmemleak") for guest in debug]:
+                    assert scan.wait(600) == ""
 
 
 @dataclasses.dataclass
@@ -73,6 +85,8 @@ class Boot:
 
     def spoil(self) -> None:
         """Keeps later tests off the VMs of a failed one, whose state is unknown."""
+        for rig in self.used:
+            rig.spoiled = True
         for kind, rig in [*self.shared.items()]:
             if rig in self.used:
                 del self.shared[kind]
@@ -97,20 +111,21 @@ def pytest_runtest_makereport(item: pytest.Item):
 
 
 @pytest.fixture(scope="session")
-def shared_rigs() -> Iterator[dict]:
+def shared_rigs(request: pytest.FixtureRequest) -> Iterator[dict]:
     rigs: dict = {}
     yield rigs
-    for rig in rigs.values():
-        rig.link.close()
+    with contextlib.ExitStack() as closers:
+        for rig in rigs.values():
+            closers.callback(rig.close, request.session)
 
 
 @pytest.fixture
-def boot(shared_rigs: dict) -> Iterator[Boot]:
+def boot(shared_rigs: dict, request: pytest.FixtureRequest) -> Iterator[Boot]:
     booter = Boot(shared_rigs)
     yield booter
     for rig in booter.used:
         if rig not in shared_rigs.values():
-            rig.link.close()
+            rig.close(request.session)
 
 
 @pytest.hookimpl(wrapper=True)

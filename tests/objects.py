@@ -48,7 +48,7 @@ def _mw(process: Process, kind: int) -> None:
 
 
 def _cq(process: Process) -> None:
-    process.cq(256, flags=1, comp_vector=1).destroy()
+    process.cq(256, flags=1, comp_vector=process.context.num_comp_vectors - 1).destroy()
 
 
 def _qp(process: Process, create: Callable, ipv6: bool = False) -> None:
@@ -74,7 +74,8 @@ def _wq(process: Process) -> None:
 
 
 def _rss_qp(process: Process) -> None:
-    pd, cqs = process.pd(), [process.cq(comp_vector=vector) for vector in (0, 0, 1)]
+    vectors = (0, 0, process.context.num_comp_vectors - 1)
+    pd, cqs = process.pd(), [process.cq(comp_vector=vector) for vector in vectors]
     raw, wqs = process.raw_qp(pd, cqs[0]), [process.wq(pd, cq) for cq in cqs[1:]]
     table = process.table(wqs)
     _destroy(process.rss_qp(pd, table), table, *wqs, raw, *cqs, pd)

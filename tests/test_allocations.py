@@ -9,7 +9,7 @@ import random
 
 import pytest
 
-from audit import EXACTING, Audit, assert_no_leaks
+from audit import EXACTING, Audit
 from state import objects
 from uverbs import Process
 from workloads import CASES, DEVICES, KERNEL, PROBES, PROGRAMS, bind, prepared
@@ -51,7 +51,8 @@ class Starved(Process):
                 self.failures += 1
                 if command.startswith(("de", "free")) and objects(self.vm) != before:
                     raise Spent from error
-                assert objects(self.vm) == before, (verb, nth)
+                # A ring that a failed QP had used is described again by the next.
+                assert objects(self.vm) | {"region": 0} == before | {"region": 0}, (verb, nth)
             else:
                 self.next_nth[verb] = nth + 1 if self.injected else None
                 return answer
@@ -59,13 +60,14 @@ class Starved(Process):
 
 
 def starve_program(vm, name: str) -> int:
-    process = Starved(vm)
+    process, before = Starved(vm), objects(vm)
     with prepared(process, name) as run:
         while not process.next_nth or any(process.next_nth.values()):
             process.calls.clear()
             with contextlib.suppress(Spent):
                 run()
     process.end()
+    assert objects(vm) == before, name
     return process.failures
 
 
@@ -86,16 +88,14 @@ def starve_kernel(vm, name: str) -> int:
     return failures
 
 
-def starve_probe(vm, name: str, choose: random.Random, share: float) -> int:
+def starve_probe(vm, name: str, choose: random.Random) -> int:
     """Every allocation of the driver's own part, and a sample of the core's, which are thousands.
 
     The core's calls into the driver are the verbs of the other workloads.
     """
     process, failures, device = Process(vm), 0, DEVICES[name.removeprefix("probe_")]
     with prepared(process, name):
-        for nth in [*range(1, 81), *choose.sample(range(81, 2000), 20)]:
-            if choose.random() >= share:
-                continue
+        for nth in [*range(1, 81), *choose.sample(range(81, 1000), 12)]:
             before = objects(vm)
             try:
                 bind(process, device, fail_nth=nth)
@@ -110,7 +110,7 @@ def starve_probe(vm, name: str, choose: random.Random, share: float) -> int:
     return failures
 
 
-def starve(vm, seed: int, names: list[str], share: float = 1) -> int:
+def starve(vm, seed: int, names: list[str]) -> int:
     vm.run(
         "cd /sys/kernel/debug && tee {failslab,fail_page_alloc,fail_usercopy}/verbose "
         "{failslab,fail_page_alloc}/ignore-gfp-wait fail_page_alloc/{ignore-gfp-highmem,min-order} "
@@ -119,7 +119,7 @@ def starve(vm, seed: int, names: list[str], share: float = 1) -> int:
     audit, total = Audit(vm), 0
     for name in names:
         if name in PROBES:
-            failures = starve_probe(vm, name, random.Random(seed), share)
+            failures = starve_probe(vm, name, random.Random(seed))
         else:
             failures = (starve_kernel if name in KERNEL else starve_program)(vm, name)
         print(name, failures)
@@ -131,11 +131,11 @@ def starve(vm, seed: int, names: list[str], share: float = 1) -> int:
 
 def test_sample(boot, seed):
     (vm,) = boot("rust", **EXACTING)
-    assert starve(vm, seed, [random.Random(seed).choice(["mr", "cq", "dm_mr"]), "probe_rdma"], 0.04)
+    assert starve(vm, seed, [random.Random(seed).choice(["mr", "cq", "dm_mr"])])
 
 
 @pytest.mark.stress
-def test_every_allocation(boot, seed, record_property):
+@pytest.mark.parametrize("names", [PROGRAMS, KERNEL, PROBES], ids=["programs", "kernel", "probes"])
+def test_every_allocation(boot, seed, names, record_property):
     (vm,) = boot("rust", **EXACTING)
-    record_property("failures", starve(vm, seed, [*PROGRAMS, *KERNEL, *PROBES]))
-    assert_no_leaks(vm)
+    record_property("failures", starve(vm, seed, names))

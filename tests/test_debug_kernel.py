@@ -24,7 +24,6 @@ def test_traffic(boot, rdma_core, program):
 
 @pytest.mark.stress
 def test_loads_and_unloads_leave_nothing(boot):
-    """It shares its VMs with the traffic above, so it also finds what that leaked."""
     first, second = boot("rust", "rust", kernel="debug")
     first.use("none")
     second.use("none")
@@ -34,5 +33,3 @@ def test_loads_and_unloads_leave_nothing(boot):
         first.run("rmmod mana_rdma")
         assert first.model("objects")["rdma_total"] == 0
     assert second.model("objects")["rdma_total"] == 0
-    scans = [vm.start("kmemleak") for vm in (first, second)]
-    assert [scan.wait(600) for scan in scans] == ["", ""]

@@ -5,7 +5,7 @@ import errno
 
 import pytest
 
-from audit import EXACTING, Audit, assert_no_leaks
+from audit import EXACTING, Audit
 from lab.consumers import pass_cases
 from load import Ledger, await_progress, export_disk
 from state import opened, settings
@@ -66,5 +66,3 @@ def test_bounce_buffers(boot, kernel):
     pass_cases(vm, *CASES)
     end_nvme(run_nvme(vm))
     assert int(vm.run("cat /sys/kernel/debug/swiotlb/io_tlb_used")) > 0
-    if kernel == "debug":
-        assert_no_leaks(vm)

@@ -3,7 +3,7 @@
 
 import pytest
 
-from audit import EXACTING, Audit, assert_no_leaks
+from audit import EXACTING, Audit
 from lab.consumers import pass_cases
 from state import opened
 
@@ -33,7 +33,6 @@ def test_noise(boot, seed):
     make_noise(vm, range(100 * seed, 100 * seed + 15))
     pass_cases(vm, "rc_send_sizes", "ud_send_sizes")
     assert audit.stop_and_check() == 0
-    assert_no_leaks(vm)
 
 
 @pytest.mark.parametrize("kind", ["ud", "rc"])

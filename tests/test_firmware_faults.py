@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Chosen faults of firmware, with their exact outcome. test_sweeps.py has them all."""
+"""Chosen faults of firmware, with their exact outcome. test_command_faults.py has them all."""
 
 import errno
 import struct

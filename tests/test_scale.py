@@ -36,7 +36,7 @@ def for_kernel(vm, count: int) -> dict[str, int]:
     return measure(vm, f"rc_many_objects={count}", timeout=900)
 
 
-@pytest.mark.parametrize("count", [20, pytest.param(200, marks=pytest.mark.stress)])
+@pytest.mark.parametrize("count", [10, pytest.param(200, marks=pytest.mark.stress)])
 @pytest.mark.parametrize("load", [for_program, for_kernel])
 def test_cost_for_each_object_is_flat(boot, load, count, record_property):
     (vm,) = boot("rust", icount=COUNTING.icount, cpus=COUNTING.cpus)

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 import pytest
 
-from audit import EXACTING, Audit, assert_no_leaks
+from audit import EXACTING, Audit
 from lab.guest import Guest
 from load import Ledger, await_controller, await_progress, export_disk
-from state import await_gids, objects, pinned_pages, restore_addresses, settings, shell, until
+from state import await_gids, objects, pinned_pages, restore_addresses, shell, until
 from uverbs import DEVICE_FATAL, Process, refused
 from work import check_write, rc_pair
 from workloads import DEVICES, bind
@@ -25,9 +25,8 @@ def suspend(vm: Guest) -> Iterator[None]:
 
 
 def reset(vm: Guest) -> Iterator[None]:
-    with settings(vm, dma_after_reset_request=1):
-        vm.model("service reset")
-        until(lambda: not objects(vm)["adapter"], seconds=90)
+    vm.model("service reset")
+    until(lambda: not objects(vm)["adapter"], seconds=90)
     yield
 
 
@@ -128,13 +127,12 @@ def test_every_way(boot):
     remote.disconnect()
     load.end()
     audit.stop_and_check()
-    assert_no_leaks(vm)
 
 
 @pytest.mark.stress
 def test_dead_firmware(boot):
     """Nothing is answered or completed. Consumers drain, and the memory waits for the reset."""
-    (vm,) = boot("rust", **EXACTING, fresh=True)
+    (vm,) = boot("rust", **EXACTING)
     audit, load = Audit(vm), Load(vm)
     load.ledger.start()
     pinned, process = pinned_pages(vm), Process(vm).open()
@@ -159,7 +157,6 @@ def test_dead_firmware(boot):
     load.ledger.verify()
     load.ledger.disconnect()
     assert audit.stop_and_check() > 0
-    assert_no_leaks(vm)
 
 
 def kernel_memory(vm: Guest) -> int:

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 
 import pytest
 
-from audit import assert_no_leaks
 from lab.consumers import NVME_DISK, counted, follow, nvme_disk, wait_until
 from lab.guest import Guest
 from load import Ledger, await_controller, await_progress, export_disk, link_down
@@ -28,10 +27,10 @@ MIB = 1 << 20
 
 
 @pytest.fixture(scope="module", autouse=True)
-def new_vms(shared_rigs: dict) -> None:
+def new_vms(shared_rigs: dict, request: pytest.FixtureRequest) -> None:
     """Bulk I/O starts on VMs that met no injected fault, and shares the host with no idle ones."""
     while shared_rigs:
-        shared_rigs.popitem()[1].link.close()
+        shared_rigs.popitem()[1].close(request.session)
 
 
 def client_and_server(boot, sides: str) -> list[Guest]:
@@ -147,7 +146,6 @@ def test_bad_link(boot, seed):
         ledger.stop()
         ledger.verify()
         ledger.disconnect()
-    assert_no_leaks(vm)
 
 
 def start_nfs_server(server: Guest) -> None:

@@ -19,8 +19,15 @@ pub struct Region<M: Send + 'static>(Object<DestroyRegion, M>);
 
 impl Region<Umem> {
     /// Describes a program's memory in the largest of `page_sizes` that suits `iova`.
-    pub fn user(gdma: &Arc<Gdma>, mut umem: Umem, page_sizes: u64, iova: u64) -> Result<Self> {
-        let pages = umem.pages(page_sizes, iova)?;
+    ///
+    /// The memory is taken only on success.
+    pub fn user(
+        gdma: &Arc<Gdma>,
+        umem: &mut Option<Umem>,
+        page_sizes: u64,
+        iova: u64,
+    ) -> Result<Self> {
+        let pages = umem.as_mut().ok_or(EINVAL)?.pages(page_sizes, iova)?;
         let mut builder = Builder::new(gdma, pages.len())?;
         let result = builder.describe(pages.size, pages.offset, pages.length, pages);
         builder.finish(umem, result)
@@ -34,7 +41,7 @@ impl Region<DmaMemory> {
         let length = pages.len() as u64 * u64::from(PAGE_SIZE);
         let mut builder = Builder::new(gdma, pages.len())?;
         let result = builder.describe(PAGE_SIZE.into(), 0, length, pages);
-        builder.finish(memory.clone(), result)
+        builder.finish(&mut Some(memory.clone()), result)
     }
 }
 
@@ -162,11 +169,19 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    /// Hands `memory` to the region, which is destroyed again if `result` is an error.
-    fn finish<M: Send + 'static>(self, memory: M, result: Result) -> Result<Region<M>> {
-        let object = self
-            .handle
-            .map(|region| Object::new(self.gdma, DestroyRegion { region }, memory));
-        result.and(object.map(Region).ok_or(EPROTO))
+    /// Hands `memory` to the region, or destroys that if `result` is an error.
+    fn finish<M: Send + 'static>(
+        self,
+        memory: &mut Option<M>,
+        result: Result,
+    ) -> Result<Region<M>> {
+        let destroy = self.handle.map(|region| DestroyRegion { region });
+        if let (Err(_), Some(destroy)) = (result, destroy) {
+            // The error is logged. A region that no object has consumed gives no access.
+            let _ = self.gdma.call(&destroy);
+        }
+        result?;
+        let (destroy, memory) = destroy.zip(memory.take()).ok_or(EPROTO)?;
+        Ok(Region(Object::new(self.gdma, destroy, memory)))
     }
 }

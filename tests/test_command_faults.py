@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from audit import EXACTING, Audit, assert_no_leaks
+from audit import EXACTING, Audit
 from state import objects, pinned_pages, reprobe
 from uverbs import Process
 from workloads import ALL, KERNEL, prepared
@@ -98,8 +98,8 @@ def sweep(vm, seed: int, effects: list[str], workloads: list[str], share: float 
                     point, effect = todo.pop(0)
                     left = hit(vm, workload, run, point, effect, EFFECTS[effect][0](choose))
                     cases += 1
-            if left & IN_THE_WAY:
-                reprobe(vm)
+                if left & IN_THE_WAY:
+                    reprobe(vm)
     audit.stop_and_check()
     return cases
 
@@ -116,8 +116,3 @@ def test_every_command(boot, seed, effect, record_property):
     cases = sweep(vm, seed, [effect], ALL)
     record_property("cases", cases)
     assert cases > len(ALL)
-
-
-@pytest.mark.stress
-def test_sweeps_leaked_no_memory(boot):
-    assert_no_leaks(*boot("rust", **EXACTING))
