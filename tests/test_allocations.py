@@ -17,8 +17,8 @@ from workloads import CASES, DEVICES, KERNEL, PROBES, PROGRAMS, bind, prepared
 # Commands of the shell that do not reach the driver.
 NO_VERBS = {"open", "open_events", "map", "udmabuf", "read", "write"}
 
-# The core gives EAGAIN for a doorbell page that it cannot map.
-ERRORS = {errno.ENOMEM, errno.EFAULT, errno.EAGAIN}
+# The core has its own errors for a doorbell page that it cannot map, and for a failed route lookup.
+ERRORS = {errno.ENOMEM, errno.EFAULT, errno.EAGAIN, errno.ENOBUFS}
 
 
 class Spent(Exception):

@@ -10,7 +10,7 @@ import pytest
 from audit import EXACTING, Audit
 from state import objects, pinned_pages, reprobe
 from uverbs import Process
-from workloads import ALL, KERNEL, prepared
+from workloads import GROUPS, KERNEL, prepared
 
 STATUS, BODY = 24, 32
 STATUSES = [struct.pack("<I", status).hex() for status in (2, 0x105, 1 << 31, 2**32 - 1)]
@@ -80,7 +80,7 @@ def hit(vm, workload: str, run, point: tuple, effect: str, words: str) -> set[st
     return left
 
 
-def sweep(vm, seed: int, effects: list[str], workloads: list[str], share: float = 1) -> int:
+def sweep(vm, seed: int, workloads: list[str], share: float = 1) -> int:
     """Hits that share of the commands with each effect, and returns the number of cases."""
     choose, audit, seen, cases = random.Random(seed), Audit(vm), set(), 0
     process = Process(vm)
@@ -91,7 +91,7 @@ def sweep(vm, seed: int, effects: list[str], workloads: list[str], share: float 
             with prepared(process, workload) as run:
                 if todo is None:
                     found = points(vm, run, seen)
-                    todo = [(point, effect) for point in found for effect in effects]
+                    todo = [(point, effect) for point in found for effect in EFFECTS]
                     todo = [(point, way) for point, way in todo if point[2] or way != "values"]
                     todo = [case for case in todo if choose.random() < share]
                 while todo and not left & IN_THE_WAY:
@@ -106,13 +106,13 @@ def sweep(vm, seed: int, effects: list[str], workloads: list[str], share: float 
 
 def test_sample(boot, seed):
     (vm,) = boot("rust", **EXACTING)
-    assert sweep(vm, seed, [*EFFECTS], ["mr", "rc_qp", "kernel_rc"], share=0.3) > 50
+    assert sweep(vm, seed, ["mr", "kernel_rc"], share=0.4) > 50
 
 
 @pytest.mark.stress
-@pytest.mark.parametrize("effect", EFFECTS)
-def test_every_command(boot, seed, effect, record_property):
+@pytest.mark.parametrize("group", GROUPS)
+def test_every_command(boot, seed, group, record_property):
     (vm,) = boot("rust", **EXACTING)
-    cases = sweep(vm, seed, [effect], ALL)
+    cases = sweep(vm, seed, GROUPS[group])
     record_property("cases", cases)
-    assert cases > len(ALL)
+    assert cases > len(EFFECTS) * len(GROUPS[group])

@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from audit import OTHER_DEVICE, Audit
-from lab.consumers import pass_cases
+from lab.consumers import measure, pass_cases
 from state import opened, settings
 from uverbs import refused
 
@@ -51,6 +51,11 @@ def race_in_the_kernel(vm, rounds: int, *more: str) -> None:
     cases = [f"post_against_{what}={rounds}" for what in ("flush", "reset")]
     cases += ["destroy_under_events", "reused_qp_id", *more]
     pass_cases(vm, *(f"{kind}_{case}" for kind in ("ud", "rc") for case in cases), timeout=600)
+
+
+def test_destroy_waits_for_a_running_handler(boot):
+    (vm,) = boot("rust", kernel="debug")
+    assert measure(vm, "ud_destroy_waits_for_handler") == {"overlaps": 1}
 
 
 def test_sample(boot):

@@ -38,7 +38,7 @@ def _probe(process: Process, device: str) -> None:
 PROGRAMS = [kind for kind in ON_RDMA | ON_ETHERNET if kind != "huge_mr"]
 KERNEL = ["kernel_rc", "kernel_ud"]
 PROBES = ["probe_rdma", "probe_eth"]
-ALL = [*PROGRAMS, "counters", *KERNEL, *PROBES]
+GROUPS = {"programs": PROGRAMS, "kernel": [*KERNEL, "counters"], "probes": PROBES}
 
 
 @contextlib.contextmanager

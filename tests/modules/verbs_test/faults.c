@@ -17,14 +17,13 @@ static unsigned int fail_nth(unsigned int nth)
 /* Every verb of the control path, and no wait for the engine. The argument is for fail_nth(). */
 static void life(struct vt *t)
 {
-	struct ib_mr *mr = NULL;
 	struct vt_end *end;
 	struct ib_cq *cq;
 
 	fail_nth(t->arg);
 	vt_open_port(t);
 	if (t->type == IB_QPT_RC)
-		mr = vt_mr(t, 8);
+		vt_mr(t, 8);
 	cq = vt_cq(t, 64);
 	end = vt_end(t, (struct vt_shape){ .depth = 8, .buffer = PAGE_SIZE, .cq = cq });
 	for (enum ib_qp_state state = IB_QPS_INIT; state <= IB_QPS_RTS; state++)
@@ -32,11 +31,7 @@ static void life(struct vt *t)
 	vt_move(t, end, IB_QPS_ERR);
 	vt_move(t, end, IB_QPS_RESET);
 	vt_move(t, end, IB_QPS_INIT);
-	vt_destroy(t, end->qp);
-	vt_destroy(t, cq);
-	if (mr)
-		vt_destroy(t, mr);
-	vt_destroy(t, t->pd);
+	vt_destroy_all(t);
 	vt_figure(t, "spare", fail_nth(0));
 }
 

@@ -133,14 +133,22 @@ static void destroy_cq(void *cq)
 	ib_destroy_cq(cq);
 }
 
+struct ib_cq *vt_handled_cq(struct vt *t, u32 entries, int vector, ib_comp_handler handler,
+			    void *context)
+{
+	struct ib_cq_init_attr attr = { .cqe = entries, .comp_vector = vector };
+	struct ib_cq *cq = vt_made(t, ib_create_cq(t->dev, handler, NULL, context, &attr));
+
+	vt_defer(t, destroy_cq, cq);
+	return cq;
+}
+
 struct ib_cq *vt_cq(struct vt *t, u32 entries)
 {
-	struct ib_cq_init_attr attr = { .cqe = entries };
 	struct vt_cq *cq = vt_alloc(t, sizeof(*cq));
 
 	init_waitqueue_head(&cq->wait);
-	cq->cq = vt_made(t, ib_create_cq(t->dev, count_event, NULL, cq, &attr));
-	vt_defer(t, destroy_cq, cq->cq);
+	cq->cq = vt_handled_cq(t, entries, 0, count_event, cq);
 	return cq->cq;
 }
 

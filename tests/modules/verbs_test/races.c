@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* A QP changes its state while all other CPUs post to it. The argument counts the rounds. */
+/* Verbs that race with other CPUs. An argument counts the rounds. */
 
 #include "verbs_test.h"
 
@@ -134,8 +134,59 @@ static void post_against_reset(struct vt *t)
 	}
 }
 
+/* A completion handler that stays until its CQ's destroy has had time to return. */
+struct lingerer {
+	bool entered, destroying, left;
+};
+
+static void linger(struct ib_cq *cq, void *context)
+{
+	struct lingerer *lingerer = context;
+
+	WRITE_ONCE(lingerer->entered, true);
+	/* This may be the CPU that the case or the command channel needs. */
+	for (int ms = 0; ms < 2000 && !READ_ONCE(lingerer->destroying); ms++)
+		mdelay(1);
+	mdelay(100);
+	WRITE_ONCE(lingerer->left, true);
+}
+
+/* Returns whether the destroy began while the handler ran. */
+static bool destroy_during_handler(struct vt *t, int vector)
+{
+	struct lingerer *lingerer = vt_alloc(t, sizeof(*lingerer));
+	struct ib_cq *cq = vt_handled_cq(t, 64, vector, linger, lingerer);
+	struct vt_end *a = vt_end(t, (struct vt_shape){ .cq = cq });
+	bool overlaps;
+
+	vt_connect(t, a, a);
+	vt_ok(t, ib_req_notify_cq(cq, IB_CQ_NEXT_COMP));
+	vt_send(t, a, 0, 0, 8);
+	for (int ms = 0; ms < 20000 && !READ_ONCE(lingerer->entered); ms++)
+		mdelay(1);
+	vt_destroy(t, a->qp);
+	overlaps = !READ_ONCE(lingerer->left);
+	WRITE_ONCE(lingerer->destroying, true);
+	vt_destroy(t, cq);
+	vt_check(t, READ_ONCE(lingerer->left), "the destroy did not wait for the handler");
+	return overlaps;
+}
+
+static void destroy_waits_for_handler(struct vt *t)
+{
+	int overlaps = 0, cpu;
+
+	for_each_online_cpu(cpu) {
+		vt_ok(t, set_cpus_allowed_ptr(current, cpumask_of(cpu)));
+		for (int vector = 0; vector < t->dev->num_comp_vectors && !overlaps; vector++)
+			overlaps += destroy_during_handler(t, vector);
+	}
+	vt_figure(t, "overlaps", overlaps);
+}
+
 const struct vt_case vt_race_cases[] = {
 	UD_MANUAL(post_against_flush), RC_MANUAL(post_against_flush),
 	UD_MANUAL(post_against_reset), RC_MANUAL(post_against_reset),
+	UD_MANUAL(destroy_waits_for_handler),
 	{}
 };

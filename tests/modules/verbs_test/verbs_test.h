@@ -119,6 +119,8 @@ struct vt_buf *vt_buf(struct vt *t, size_t size);
 void vt_fill(struct vt_buf *buf, size_t offset, size_t length, u32 seed);
 void vt_verify(struct vt *t, struct vt_buf *buf, size_t offset, size_t length, u32 seed);
 void vt_untouched(struct vt *t, struct vt_buf *buf, size_t offset, size_t length);
+struct ib_cq *vt_handled_cq(struct vt *t, u32 entries, int vector, ib_comp_handler handler,
+			    void *context);
 struct ib_cq *vt_cq(struct vt *t, u32 entries);
 struct ib_cq *vt_core_cq(struct vt *t, u32 entries, int vector, enum ib_poll_context context);
 struct vt_end *vt_end(struct vt *t, struct vt_shape shape);
