@@ -7,7 +7,10 @@ use gdma::{cq_table::CqTable, Gdma};
 use kernel::{auxiliary, device::Bound, prelude::*, sync::Arc};
 use mana_hw::{
     abi,
-    command::adapter::{QueryCapabilities, QueryResources},
+    command::{
+        adapter::{QueryCapabilities, QueryResources},
+        queue::ModifyQp,
+    },
     fast_mr,
     limits::{Feature, Limits},
 };
@@ -89,6 +92,17 @@ impl Mana {
     /// The RDMA engine, which the Ethernet device does not have.
     pub(crate) fn adapter(&self) -> Result<&Adapter> {
         self.adapter.as_ref().ok_or(EOPNOTSUPP)
+    }
+
+    /// Changes a QP, and fails the GSI QP if firmware turns out to be dead.
+    ///
+    /// Ending a connection waits for its last datagram, which such a device does not complete.
+    pub(crate) fn change_qp(&self, command: &ModifyQp) -> Result {
+        let result = self.gdma.call(command);
+        if result == Err(ETIMEDOUT) && self.gdma.call(&QueryCapabilities {}).is_err() {
+            self.adapter()?.qps.stop_gsi();
+        }
+        result
     }
 
     pub(crate) fn role(&self) -> Role {

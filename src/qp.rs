@@ -130,7 +130,7 @@ impl qp::Operations<Mana> for Qp {
         changed.apply(change);
         match &self.body {
             Body::Kernel(qp) => qp.modify(mana, &command, change, &changed)?,
-            _ => mana.gdma.call(&command)?,
+            _ => mana.change_qp(&command)?,
         }
         if change.state == Some(State::Reset) {
             engine.listing.forget_fatal_event();

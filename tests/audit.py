@@ -2,6 +2,7 @@
 """What a VM on the debug kernel holds, before and after something has failed."""
 
 import re
+from typing import ClassVar
 
 from lab.guest import Guest
 from state import KernelLog, await_gids, pinned_pages, reprobe
@@ -33,19 +34,20 @@ def holdings(vm: Guest) -> dict:
 
 
 class Audit:
-    """Starts from a function that was just probed, which has no cached CQs or address vectors."""
+    """Compares with a function that was just probed, which has no cached CQs or address vectors."""
+
+    _baselines: ClassVar[dict[Guest, dict]] = {}
 
     def __init__(self, vm: Guest) -> None:
-        reprobe(vm)
-        self.vm, self.log, self.baseline = vm, KernelLog(vm), holdings(vm)
-
-    def check(self) -> None:
-        assert holdings(self.vm) == self.baseline
+        if vm not in self._baselines:
+            reprobe(vm)
+            self._baselines[vm] = holdings(vm)
+        self.vm, self.log, self.baseline = vm, KernelLog(vm), self._baselines[vm]
 
     def stop_and_check(self) -> int:
         """Stops the device, and returns how many objects' memory that frees from quarantine."""
         reprobe(self.vm)
-        self.check()
+        assert holdings(self.vm) == self.baseline
         news, self.log = self.log.read(), KernelLog(self.vm)
         assert "for good" not in news
         return sum(map(int, re.findall(r"released (\d+) objects from quarantine", news)))

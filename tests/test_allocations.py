@@ -6,6 +6,7 @@ import contextlib
 import errno
 import itertools
 import random
+import re
 
 import pytest
 
@@ -81,7 +82,7 @@ def starve_kernel(vm, name: str) -> int:
             log = process.read(f"{CASES}/log")
             assert objects(vm) == before, (nth, log)
             if not log.startswith("spare="):
-                assert "ENOMEM" in log or "null" in log or "-12" in log, (nth, log)
+                assert re.search(r"ENOMEM|-12\b|-105\b|gave 0+$", log), (nth, log)
                 failures += 1
             elif log != "spare=0\n":
                 break
@@ -103,8 +104,11 @@ def starve_probe(vm, name: str, choose: random.Random) -> int:
                 assert process.injected, (nth, error)
                 failures += 1
             else:
-                with contextlib.suppress(OSError):
+                try:
                     bind(process, device, "unbind", fail_nth=choose.randrange(10, 100))
+                except OSError:
+                    # The write failed before it reached the bus.
+                    bind(process, device, "unbind")
             # mana.ko leaves the region of an EQ that it could not make.
             assert objects(vm) | {"region": 0} == before | {"region": 0}, nth
     return failures

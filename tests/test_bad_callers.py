@@ -169,7 +169,7 @@ def fumble_beside_a_victim(vm, seed: int, rounds: int) -> collections.Counter:
                 fumble(root, "manae_0", 40)
         await_gids(vm)
         check_write(victim, pd, qp)
-    audit.check()
+    assert audit.stop_and_check() == 0
     return user.outcomes + root.outcomes
 
 

@@ -208,9 +208,9 @@ impl KernelQp {
         if change.state == Some(State::Reset) {
             // A doorbell that came after the device's reset would point into an empty ring.
             self.queues.work.lock().close();
-            return mana.gdma.call(command).map(|()| self.queues.reset());
+            return mana.change_qp(command).map(|()| self.queues.reset());
         }
-        let sent = mana.gdma.call(command);
+        let sent = mana.change_qp(command);
         if change.state == Some(State::Error) {
             // A consumer cannot disconnect without draining, so this works with dead firmware too.
             self.queues.fail();

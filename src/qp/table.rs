@@ -67,7 +67,7 @@ impl QpTable {
     /// Removal waits for management datagrams to complete, and their sender never drains its QP. A
     /// device that is being serviced completes none.
     pub(crate) fn stop_gsi(&self) {
-        if let Some((handle, queues)) = &*self.gsi.lock() {
+        if let Some((handle, queues)) = &self.gsi.lock().take() {
             // The error is logged, and the flush is needed most when firmware is dead.
             let _ = queues.gdma.call(&handle.move_to(State::Error));
             queues.fail();
