@@ -13,7 +13,7 @@ import pytest
 from audit import EXACTING, Audit
 from state import objects
 from uverbs import Process
-from workloads import CASES, DEVICES, KERNEL, PROBES, PROGRAMS, bind, prepared
+from workloads import CASES, DEVICES, GROUPS, KERNEL, PROBES, bind, prepared
 
 # Commands of the shell that do not reach the driver.
 NO_VERBS = {"open", "open_events", "map", "udmabuf", "read", "write"}
@@ -48,9 +48,13 @@ class Starved(Process):
             try:
                 answer = super().call(command, fail_nth=nth, **arguments)
             except OSError as error:
+                destroys = command.startswith(("de", "free"))
+                if destroys and error.errno == errno.ENOENT and nth > 1:
+                    self.next_nth[verb] = nth
+                    raise Spent from error
                 assert self.injected and error.errno in ERRORS, (verb, nth)
                 self.failures += 1
-                if command.startswith(("de", "free")) and objects(self.vm) != before:
+                if destroys and objects(self.vm) != before:
                     raise Spent from error
                 # A ring that a failed QP had used is described again by the next.
                 assert objects(self.vm) | {"region": 0} == before | {"region": 0}, (verb, nth)
@@ -139,7 +143,7 @@ def test_sample(boot, seed):
 
 
 @pytest.mark.stress
-@pytest.mark.parametrize("names", [PROGRAMS, KERNEL, PROBES], ids=["programs", "kernel", "probes"])
-def test_every_allocation(boot, seed, names, record_property):
+@pytest.mark.parametrize("group", GROUPS)
+def test_every_allocation(boot, seed, group, record_property):
     (vm,) = boot("rust", **EXACTING)
-    record_property("failures", starve(vm, seed, names))
+    record_property("failures", starve(vm, seed, GROUPS[group]))

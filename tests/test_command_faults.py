@@ -110,6 +110,12 @@ def test_sample(boot, seed):
 
 
 @pytest.mark.stress
+def test_counters(boot, seed):
+    (vm,) = boot("rust", **EXACTING)
+    assert sweep(vm, seed, ["counters"]) == 2 * len(EFFECTS)
+
+
+@pytest.mark.stress
 @pytest.mark.parametrize("group", GROUPS)
 def test_every_command(boot, seed, group, record_property):
     (vm,) = boot("rust", **EXACTING)

@@ -34,11 +34,15 @@ def _probe(process: Process, device: str) -> None:
     bind(process, device, "unbind")
 
 
-# The debug kernel has no transparent huge pages, and the commands are those of any other MR.
-PROGRAMS = [kind for kind in ON_RDMA | ON_ETHERNET if kind != "huge_mr"]
 KERNEL = ["kernel_rc", "kernel_ud"]
 PROBES = ["probe_rdma", "probe_eth"]
-GROUPS = {"programs": PROGRAMS, "kernel": [*KERNEL, "counters"], "probes": PROBES}
+GROUPS = {
+    # The debug kernel has no transparent huge pages, and the commands are those of any other MR.
+    "rdma": [kind for kind in ON_RDMA if kind != "huge_mr"],
+    "ethernet": [*ON_ETHERNET],
+    "kernel": KERNEL,
+    "probes": PROBES,
+}
 
 
 @contextlib.contextmanager
@@ -51,15 +55,15 @@ def prepared(process: Process, name: str) -> Iterator[Callable]:
         await_gids(vm)
     elif name in ON_RDMA:
         yield partial(live, process, name)
+    elif name == "counters":
+        yield partial(_counters, process)
     elif family == "kernel":
         measure(vm, f"{kind}_life")
         yield partial(_kernel, process, kind)
-    elif family == "probe":
+    else:
         device = DEVICES[kind]
         bind(process, device, "unbind")
         yield partial(_probe, process, device)
         with contextlib.suppress(OSError):
             # An adapter that a fault has left is in the way until the next probe of the function.
             bind(process, device)
-    else:
-        yield partial(_counters, process)
