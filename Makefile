@@ -42,7 +42,7 @@ bench: host ## both drivers side by side
 host:
 	@scripts/prepare-host
 
-clean: ## removes build/, and but for the kernels' Rust metadata, and keeps the cache
+clean: ## removes build/ but for the kernels' Rust metadata, and keeps the cache
 	[ ! -d build ] || find build -mindepth 1 -maxdepth 1 ! -name metadata -exec rm -rf {} +
 
 help:

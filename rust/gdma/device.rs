@@ -9,19 +9,31 @@ use kernel::{
     devres,
     prelude::*,
     rbtree::RBTree,
-    sync::{new_mutex, Arc, Completion, Mutex},
+    sync::{
+        atomic::{AtomicFlag, Relaxed},
+        new_mutex, Arc, Completion, Mutex,
+    },
 };
 use mana_hw::{id::DoorbellPage, status::VendorError};
 use rdma::net::NetDevice;
 
-/// Holds up the end of unbinding until the [`Gdma`] is gone.
-struct Unbinding {
-    released: Arc<Completion>,
+/// The end of a [`Gdma`].
+#[pin_data]
+struct Release {
+    #[pin]
+    done: Completion,
+    /// Unset while probe holds the only reference, which it would otherwise wait for itself.
+    is_awaited: AtomicFlag,
 }
+
+/// Holds up the end of unbinding until the [`Gdma`] is gone.
+struct Unbinding(Arc<Release>);
 
 impl Drop for Unbinding {
     fn drop(&mut self) {
-        self.released.wait_for_completion();
+        if self.0.is_awaited.load(Relaxed) {
+            self.0.done.wait_for_completion();
+        }
     }
 }
 
@@ -41,7 +53,7 @@ pub struct Gdma {
     /// The doorbell pages that programs have.
     #[pin]
     pub(crate) doorbell_pages: Mutex<RBTree<DoorbellPage, ()>>,
-    released: Arc<Completion>,
+    release: Arc<Release>,
 }
 
 // SAFETY: mana.ko's functions may be called from any thread.
@@ -60,19 +72,22 @@ impl Gdma {
         // SAFETY: mana.ko puts each auxiliary device at the start of a `mana_adev`, and the
         // kernel's `Device` is a transparent wrapper.
         let raw = unsafe { (*core::ptr::from_ref(device).cast::<bindings::mana_adev>()).mdev };
-        let released = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
-        let signal = released.clone();
+        let release = pin_init!(Release {
+            done <- Completion::new(),
+            is_awaited: AtomicFlag::new(false),
+        });
+        let release = Arc::pin_init(release, GFP_KERNEL)?;
+        let unbinding = Unbinding(release.clone());
         let this = pin_init!(Self {
             raw,
             quarantine <- new_mutex!(Quarantine::default()),
             doorbell_pages <- new_mutex!(RBTree::new()),
-            released: signal,
+            release,
         });
         let this = Arc::pin_init(this, GFP_KERNEL)?;
-        // Made in place, so that a failure to allocate it does not wait for `this`.
-        let unbinding = init!(Unbinding { released });
-        // INVARIANT: The device stays bound until its resources are released.
         devres::register(device.as_ref(), unbinding, GFP_KERNEL)?;
+        // INVARIANT: The device stays bound until its resources are released.
+        this.release.is_awaited.store(true, Relaxed);
         this.release_leftovers();
         Ok(this)
     }
@@ -137,6 +152,6 @@ impl PinnedDrop for Gdma {
     fn drop(self: Pin<&mut Self>) {
         // Without memory for the record, the quarantine is leaked and says so.
         let _ = self.leave_quarantine();
-        self.released.complete_all();
+        self.release.done.complete_all();
     }
 }

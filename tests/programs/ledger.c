@@ -26,8 +26,8 @@
 #define BLOCK 16384
 
 struct lane {
-	uint64_t block[BLOCK / 8], found[BLOCK / 8];
-	_Alignas(4096) pthread_t thread;
+	uint64_t *block, *found;
+	pthread_t thread;
 	uint64_t acknowledged;
 };
 
@@ -103,6 +103,12 @@ int main(int argc, char **argv)
 	disk = open(argv[1], O_RDWR | O_DIRECT);
 	if (disk < 0)
 		err(1, "%s", argv[1]);
+	for (int i = 0; i < LANES; i++) {
+		lanes[i].block = aligned_alloc(4096, 2 * BLOCK);
+		if (!lanes[i].block)
+			err(1, "allocating");
+		lanes[i].found = lanes[i].block + BLOCK / 8;
+	}
 	part = atoi(argv[2]);
 	run = argc > 3 ? atoi(argv[3]) : getpid();
 	if (argc > 3) {
