@@ -12,16 +12,16 @@ from state import opened, settings
 from traffic import PROGRAMS
 from uverbs import refused
 
-BOUNCING = {"kernel_arguments": ("swiotlb=force",)}
+BOUNCING = {"kernel_arguments": ("swiotlb=force",), "stock_peer": True}
 
 # Every ring, page list and address vector that the driver gives the device.
 CASES = ["ud_send_sizes", "ud_scatter_gather", "rc_scatter_gather", "rc_short_page_lists"]
 CASES += ["rc_tag_rotation", "rc_register_and_use_in_one_list", "rc_flush_both_send_queues"]
 
 
-def run_nvme(vm) -> Ledger:
-    export_disk(vm)
-    ledger = Ledger(vm, vm)
+def run_nvme(host, target) -> Ledger:
+    export_disk(target)
+    ledger = Ledger(host, target)
     ledger.connect()
     ledger.start()
     return ledger
@@ -37,7 +37,7 @@ def test_iommu_and_a_lossy_link(boot, seed):
     (vm,) = boot("rust", **EXACTING)
     assert vm.run("cat /sys/class/net/eth0/device/iommu_group/type") == "DMA\n"
     audit, before = Audit(vm), vm.model("counters")
-    ledger = run_nvme(vm)
+    ledger = run_nvme(vm, vm)
     with settings(vm, lose_percent=1, reorder_percent=5, seed=seed + 1, min_ack_timeout_ms=50):
         await_progress(ledger.job, dots=4)
     end_nvme(ledger)
@@ -58,11 +58,12 @@ def test_iommu(boot):
 @pytest.mark.parametrize("kernel", ["stock", pytest.param("debug", marks=pytest.mark.stress)])
 def test_bounce_buffers(boot, kernel):
     """ib_core pins no memory of a program that would have to bounce, whichever the driver."""
-    (vm,) = boot("c", kernel=kernel, fresh=True, **BOUNCING)
+    vm, peer = boot("c", "rust", kernel=kernel, fresh=True, **BOUNCING)
     for driver in ("c", "rust"):
         vm.use(driver)
         with opened(vm) as process, refused(errno.EIO):
             process.mr(process.pd())
     pass_cases(vm, *CASES)
-    end_nvme(run_nvme(vm))
+    # nvmet-rdma maps a buffer before it fills it and never syncs, so the target cannot bounce.
+    end_nvme(run_nvme(vm, peer))
     assert int(vm.run("cat /sys/kernel/debug/swiotlb/io_tlb_used")) > 0

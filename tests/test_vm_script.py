@@ -67,7 +67,7 @@ def test_command_and_its_surroundings(scratch, tmp_path):
         *("--", "bash", "-c", script, "bash", *words),
         stdin=data,
     )
-    assert result.returncode == 7, result.stderr
+    assert result.returncode == 7, result.stderr.decode()
     assert result.stdout == "".join(f"[{word}]" for word in words).encode() + data
     assert result.stderr.endswith(b"to stderr\n")
     assert (share / "facts").read_text() == "0 2 tmpfs mana_ib 2 192.0.2.0/24 eth0 lo\n"

@@ -156,15 +156,15 @@ static bool destroy_during_handler(struct vt *t, int vector)
 {
 	struct lingerer *lingerer = vt_alloc(t, sizeof(*lingerer));
 	struct ib_cq *cq = vt_handled_cq(t, 64, vector, linger, lingerer);
-	struct vt_end *a = vt_end(t, (struct vt_shape){ .cq = cq });
+	struct vt_end *a = VT_PAIR(t, .cq = cq);
 	bool overlaps;
 
-	vt_connect(t, a, a);
 	vt_ok(t, ib_req_notify_cq(cq, IB_CQ_NEXT_COMP));
 	vt_send(t, a, 0, 0, 8);
 	for (int ms = 0; ms < 20000 && !READ_ONCE(lingerer->entered); ms++)
 		mdelay(1);
 	vt_destroy(t, a->qp);
+	vt_destroy(t, a->peer->qp);
 	overlaps = !READ_ONCE(lingerer->left);
 	WRITE_ONCE(lingerer->destroying, true);
 	vt_destroy(t, cq);
