@@ -75,15 +75,17 @@ impl<S: DerefMut<Target = [Pending]>> Log<S> {
         index as usize & self.storage.len().wrapping_sub(1)
     }
 
+    /// Adds a request, and returns its entry for what is known only later.
     #[inline(always)]
-    pub(super) fn push(&mut self, request: Pending) -> Result<(), PostError> {
+    pub(super) fn push(&mut self, request: Pending) -> Result<&mut Pending, PostError> {
         let slot = self.slot(self.head);
-        match self.storage.get_mut(slot) {
-            Some(entry) if self.head.wrapping_sub(self.tail) < self.depth => *entry = request,
+        let entry = match self.storage.get_mut(slot) {
+            Some(entry) if self.head.wrapping_sub(self.tail) < self.depth => entry,
             _ => return Err(PostError::Full),
-        }
+        };
+        *entry = request;
         self.head = self.head.wrapping_add(1);
-        Ok(())
+        Ok(entry)
     }
 
     /// Takes a request that the device will never see.
@@ -94,6 +96,7 @@ impl<S: DerefMut<Target = [Pending]>> Log<S> {
             opcode,
             ..Pending::default()
         })
+        .map(drop)
     }
 
     /// The request at `index`, which is between the tail and the head.

@@ -9,6 +9,7 @@ use crate::{
     ring::{Register, WorkRing},
     wqe::{Sges, UNIT},
 };
+use core::cell::Cell;
 
 /// The bits of a byte position that CQEs are known to carry.
 pub(super) const POSITION_MASK: u32 = MASK_24 * UNIT;
@@ -55,14 +56,17 @@ impl<H: Host> ReceiveQueue<H> {
         if sges.len() > self.max_sges as usize {
             return Err(PostError::Invalid);
         }
-        self.log.push(Pending {
+        let entry = self.log.push(Pending {
             wr_id,
             mark: (self.ring.head & POSITION_MASK).into(),
-            length: (sges.clone()).fold(0u32, |room, sge| room.wrapping_add(sge.length)),
             opcode: Opcode::Receive,
             ..Pending::default()
         })?;
+        // Adding the lengths up as they are written saves a second walk of the list.
+        let room = Cell::new(0u32);
+        let sges = sges.inspect(|sge| room.set(room.get().wrapping_add(sge.length)));
         self.ring.put_receive(0, [0; 2], sges);
+        entry.length = room.get();
         self.unannounced = self.unannounced.wrapping_add(self.credit);
         if self.unannounced == u8::MAX {
             self.announce(doorbells);
