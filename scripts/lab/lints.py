@@ -61,8 +61,9 @@ def _kernel_rustfmt() -> Command:
     return root.enter(["rustfmt", "--check", "--edition", "2021", *files])
 
 
-def _kernel_clippy(kernel: kernels.Kernel, *arguments: str) -> Command:
-    output = products.BUILD / f"clippy-{kernel.name}"
+def _kernel_clippy(directory: str, kernel: kernels.Kernel, *arguments: str) -> Command:
+    """Lints run side by side, so each has a directory of its own."""
+    output = products.BUILD / directory
     flags = ["--silent", "CLIPPY=1", "KRUSTFLAGS=-Dwarnings", *arguments]
     return products.kbuild(kernel, root.SRC, output, *flags)
 
@@ -77,7 +78,7 @@ LINTS: dict[str, Callable[[], Command]] = {
     "rustfmt": lambda: products.cargo("fmt", "--all", "--check"),
     "rustfmt-kernel": _kernel_rustfmt,
     "clippy": lambda: products.cargo("clippy", "--workspace", "--all-targets", "--", "-Dwarnings"),
-    "clippy-kernel": lambda: _kernel_clippy(kernels.stock()),
-    "rustdoc": lambda: _kernel_clippy(kernels.stock(), "MANA_RDMA_DOCS=1"),
-    "clippy-kunit": lambda: _kernel_clippy(kernels.debug(), "MANA_RDMA_KUNIT=1"),
+    "clippy-kernel": lambda: _kernel_clippy("clippy-stock", kernels.stock()),
+    "rustdoc": lambda: _kernel_clippy("rustdoc", kernels.stock(), "MANA_RDMA_DOCS=1"),
+    "clippy-kunit": lambda: _kernel_clippy("clippy-debug", kernels.debug(), "MANA_RDMA_KUNIT=1"),
 }
