@@ -32,7 +32,7 @@ def link_down(vm: Guest) -> Iterator[None]:
 def export_disk(target: Guest) -> None:
     """As the manual does it, but on the wildcard address, whose listener outlives a device.
 
-    The disk stays: lockdep can object when nvmet withdraws a port, on any provider.
+    The disk stays: lockdep can object when nvmet withdraws a port.
     """
     target.run(
         """set -e
