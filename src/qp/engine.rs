@@ -9,7 +9,7 @@ use kernel::prelude::*;
 use mana_hw::{
     address::Path,
     command::{
-        queue::{CreateRcQp, Depths, ModifyQp, Parents},
+        queue::{CreateRcQp, Depths, DestroyQp, DestroyUdQp, ModifyQp, Parents},
         Command,
     },
     id::{AdapterHandle, Psn, QpHandle, QueueGroup, QueueId, RegionHandle},
@@ -57,6 +57,16 @@ impl Handle {
 
     pub(super) fn move_to(self, state: State) -> ModifyQp {
         self.modify(&Change::to_state(state))
+    }
+
+    pub(super) fn destroy_connected(self) -> DestroyQp {
+        let Self { adapter, qp } = self;
+        DestroyQp { adapter, qp }
+    }
+
+    pub(super) fn destroy_datagram(self) -> DestroyUdQp {
+        let Self { adapter, qp } = self;
+        DestroyUdQp { adapter, qp }
     }
 }
 
@@ -115,11 +125,15 @@ impl<M: Send + Sync + 'static, const N: usize> Rings<M, N> {
         mut self,
         mana: &Mana,
         command: &C,
-        destroy: impl FnOnce(&C::Reply) -> D,
-    ) -> Result<(C::Reply, KBox<dyn Send + Sync>)> {
+        name: impl FnOnce(&C::Reply) -> QpHandle,
+        destroy: impl FnOnce(Handle) -> D,
+    ) -> Result<(C::Reply, Handle, KBox<dyn Send + Sync>)> {
+        let adapter = mana.adapter()?.handle();
         let (created, memory) = mana.gdma.create(command, self.0.each_mut())?;
-        let object = Object::new(&mana.gdma, destroy(&created), memory);
-        Ok((created, KBox::new(object, GFP_KERNEL)?))
+        let qp = name(&created);
+        let handle = Handle { adapter, qp };
+        let object = Object::new(&mana.gdma, destroy(handle), memory);
+        Ok((created, handle, KBox::new(object, GFP_KERNEL)?))
     }
 }
 

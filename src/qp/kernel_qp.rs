@@ -10,7 +10,7 @@ use crate::device::Mana;
 use gdma::{doorbell::KernelDoorbells, memory::DmaMemory, region::Region};
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
-    command::queue::{CreateRcQp, CreateUdQp, Depths, DestroyQp, DestroyUdQp, ModifyQp},
+    command::queue::{CreateRcQp, CreateUdQp, Depths, ModifyQp},
     id::{DoorbellPage, Psn},
     key::MemoryKey,
     queues::{
@@ -79,13 +79,8 @@ impl Created {
             depths,
             wqe_units,
         };
-        let adapter = parents.adapter;
-        let (created, object) =
-            rings.create(mana, &command, |it| DestroyQp { adapter, qp: it.qp })?;
-        let handle = Handle {
-            adapter,
-            qp: created.qp,
-        };
+        let (created, handle, object) =
+            rings.create(mana, &command, |it| it.qp, Handle::destroy_connected)?;
 
         let [all @ .., _] = created.ids;
         let [send, _, mmq_id, read_id, receive] = all;
@@ -127,13 +122,8 @@ impl Created {
             doorbell,
             depths,
         };
-        let adapter = parents.adapter;
-        let (created, object) =
-            rings.create(mana, &command, |it| DestroyUdQp { adapter, qp: it.qp })?;
-        let handle = Handle {
-            adapter,
-            qp: created.qp,
-        };
+        let (created, handle, object) =
+            rings.create(mana, &command, |it| it.qp, Handle::destroy_datagram)?;
 
         let all @ [send, receive] = created.ids;
         let ids = Ids { send, receive };

@@ -8,7 +8,7 @@ use core::mem::offset_of;
 use kernel::prelude::*;
 use mana_hw::{
     abi::{RcRequest, RcResponse, UcRequest, UcResponse},
-    command::queue::{CreateRcQp, CreateUcQp, Depths, DestroyQp, Parents},
+    command::queue::{CreateRcQp, CreateUcQp, Depths, Parents},
     id::QueueId,
 };
 use rdma::{
@@ -62,13 +62,8 @@ impl ProgramQp {
             depths,
             wqe_units,
         };
-        let adapter = parents.adapter;
-        let (created, object) =
-            rings.create(mana, &command, |it| DestroyQp { adapter, qp: it.qp })?;
-        let handle = Handle {
-            adapter,
-            qp: created.qp,
-        };
+        let (created, handle, object) =
+            rings.create(mana, &command, |it| it.qp, Handle::destroy_connected)?;
 
         let [send, responses, mmq, reads, receive, _] = created.ids;
         let all = [
@@ -112,13 +107,8 @@ impl ProgramQp {
             depths,
             reserved: 0,
         };
-        let adapter = parents.adapter;
-        let (created, object) =
-            rings.create(mana, &command, |it| DestroyQp { adapter, qp: it.qp })?;
-        let handle = Handle {
-            adapter,
-            qp: created.qp,
-        };
+        let (created, handle, object) =
+            rings.create(mana, &command, |it| it.qp, Handle::destroy_connected)?;
 
         let [send, receive, mmq, _] = created.ids;
         let all = [send, receive, mmq];
