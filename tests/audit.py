@@ -48,6 +48,6 @@ class Audit:
         """Stops the device, and returns how many objects' memory that frees from quarantine."""
         reprobe(self.vm)
         assert holdings(self.vm) == self.baseline
-        news, self.log = self.log.read(), KernelLog(self.vm)
+        news = self.log.read()
         assert "for good" not in news
         return sum(map(int, re.findall(r"released (\d+) objects from quarantine", news)))

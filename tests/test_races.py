@@ -61,7 +61,7 @@ def test_destroy_waits_for_a_running_handler(boot):
 def test_sample(boot):
     (vm,) = boot("rust", kernel="debug")
     with settings(vm, **OTHER_DEVICE):
-        destroy_under_events(vm, 6)
+        destroy_under_events(vm, 10)
         race_in_the_kernel(vm, 2)
 
 
@@ -72,6 +72,6 @@ def test_races(boot, cpus):
     audit = Audit(vm)
     for device in ({}, OTHER_DEVICE):
         with settings(vm, **device):
-            destroy_under_events(vm, 50)
+            destroy_under_events(vm, 75)
             race_in_the_kernel(vm, 16, "two_posters", "reuse_right_after_error")
     assert audit.stop_and_check() == 0
