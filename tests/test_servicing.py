@@ -4,6 +4,7 @@
 import contextlib
 import errno
 import random
+import re
 from collections.abc import Iterator
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from audit import EXACTING, Audit
 from lab.guest import Guest
 from load import Ledger, await_controller, await_progress, export_disk
-from state import await_gids, objects, pinned_pages, restore_addresses, shell, until
+from state import KernelLog, await_gids, objects, pinned_pages, restore_addresses, shell, until
 from uverbs import DEVICE_FATAL, Process, refused
 from work import check_write, rc_pair
 from workloads import DEVICES, bind
@@ -82,6 +83,7 @@ class Load:
         churn = vm.start(f"exec churn {vm.address}")
         await_progress(churn)
         ledger.start()
+        log = KernelLog(vm)
         with late_doorbells(vm), WAYS[way](vm):
             # It has not closed the device, and removal did not wait for that.
             bystander.await_event(DEVICE_FATAL)
@@ -89,6 +91,7 @@ class Load:
                 bystander.pd()
             # The NVMe host deletes the controllers of a device that goes.
             ledger.finish()
+        assert not re.search(r"I/O tag .* timeout", log.read())
         await_gids(vm)
         await_progress(churn)
         churn.kill()

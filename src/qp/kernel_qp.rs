@@ -30,7 +30,6 @@ pub(super) struct KernelQp {
     // It leaves the table before firmware can give its ids to another QP.
     pub(super) engine: EngineQp,
     _object: KBox<dyn Send + Sync>,
-    is_gsi: bool,
 }
 
 /// A QP that firmware has made. If this is dropped, it leaves the table before it is destroyed.
@@ -175,15 +174,12 @@ impl KernelQp {
             )?,
             engine: created.engine,
             _object: created.object,
-            is_gsi: init.kind == Kind::Gsi,
         };
         Queues::attach(&this.queues)?;
-        this.engine.listing.set_queues(&this.queues);
-        if this.is_gsi {
-            this.engine
-                .listing
-                .set_gsi(Some((this.engine.handle, this.queues.clone())));
-        }
+        let (engine, is_gsi) = (&this.engine, init.kind == Kind::Gsi);
+        engine
+            .listing
+            .add_brake(engine.handle, &this.queues, is_gsi)?;
         Ok(this)
     }
 
@@ -227,9 +223,7 @@ impl KernelQp {
 
 impl Drop for KernelQp {
     fn drop(&mut self) {
-        if self.is_gsi {
-            self.engine.listing.set_gsi(None);
-        }
+        self.engine.listing.remove_brake();
         // After a reset the device writes no more CQEs, so all of the QP's can be found.
         let is_reset = self.queues.work.lock().is_reset();
         if !is_reset {
