@@ -20,6 +20,8 @@ NO_VERBS = {"open", "open_events", "map", "udmabuf", "read", "write"}
 
 # The core has its own errors for a doorbell page that it cannot map, and for a failed route lookup.
 ERRORS = {errno.ENOMEM, errno.EFAULT, errno.EAGAIN, errno.ENOBUFS}
+# It copies the padding after a table's handles, and takes a failed copy for an unknown extension.
+MORE_ERRORS = {"create_table": {errno.EOPNOTSUPP}}
 
 
 class Spent(Exception):
@@ -52,7 +54,8 @@ class Starved(Process):
                 if destroys and error.errno == errno.ENOENT and nth > 1:
                     self.next_nth[verb] = nth
                     raise Spent from error
-                assert self.injected and error.errno in ERRORS, (verb, nth)
+                assert self.injected, (verb, nth)
+                assert error.errno in ERRORS | MORE_ERRORS.get(command, set()), (verb, nth)
                 self.failures += 1
                 if destroys and objects(self.vm) != before:
                     raise Spent from error

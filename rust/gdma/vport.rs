@@ -62,12 +62,6 @@ impl Vport {
         // SAFETY: By the type invariant.
         EqId(unsafe { bindings::mana_helper_vport_eq(self.raw, vector) })
     }
-
-    /// Stops steering frames to work queues. mana.ko logs a failure.
-    pub fn stop_receiving(&mut self) {
-        // SAFETY: By the type invariant.
-        unsafe { bindings::mana_disable_vport_rx(self.raw) };
-    }
 }
 
 impl Drop for Vport {

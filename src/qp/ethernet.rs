@@ -86,9 +86,8 @@ struct PortUse {
 }
 
 impl PortUse {
-    fn with<T>(&self, access: impl FnOnce(&mut Vport) -> T) -> Result<T> {
-        let claim = &mut *self.claim.lock();
-        Ok(access(&mut claim.as_mut().ok_or(ENODEV)?.vport))
+    fn with<T>(&self, access: impl FnOnce(&Vport) -> T) -> Result<T> {
+        Ok(access(&self.claim.lock().as_ref().ok_or(ENODEV)?.vport))
     }
 }
 
@@ -191,7 +190,7 @@ impl RawQp {
         user.udata.respond(&RawResponse {
             id: queue.id,
             cq_id: queue.cq_id,
-            vport_offset: port.with(|port| port.offset())?,
+            vport_offset: port.with(Vport::offset)?,
             reserved: 0,
         })?;
         Ok(Self { queue, port })
@@ -254,11 +253,7 @@ impl RssQp {
     fn steer(&self, mana: &Mana, key: [u8; HASH_KEY_SIZE]) -> Result {
         let handles = self.queues.iter().map(|queue| queue.object.name().wq);
         mana.gdma
-            .call(&Steer::new(
-                self.port.with(|port| port.handle())?,
-                handles,
-                key,
-            ))
+            .call(&Steer::new(self.port.with(Vport::handle)?, handles, key))
             .map(drop)
     }
 
@@ -290,7 +285,10 @@ impl RssQp {
 
 impl Drop for RssQp {
     fn drop(&mut self) {
-        // Frames must stop coming before their queues go.
-        let _ = self.port.with(Vport::stop_receiving);
+        // Frames must stop coming before their queues go. mana.ko's function for this allocates,
+        // and so can fail without having asked firmware. A failure here is logged.
+        if let (Some(queue), Ok(vport)) = (self.queues.first(), self.port.with(Vport::handle)) {
+            let _ = queue.object.gdma().call(&Steer::stop(vport));
+        }
     }
 }

@@ -66,6 +66,16 @@ wire! {
 }
 
 impl Steer {
+    /// Stops reception, and changes nothing else.
+    pub fn stop(vport: VportHandle) -> Self {
+        Self {
+            receive: 0,
+            update: [0; 4],
+            coalesce_completions: 0,
+            ..Self::new(vport, core::iter::empty(), [0; HASH_KEY_SIZE])
+        }
+    }
+
     /// Starts reception into `queues`, which repeat to fill the table. The last one also gets
     /// the frames that have no hash.
     pub fn new(
