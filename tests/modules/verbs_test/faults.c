@@ -152,11 +152,28 @@ static u64 cpu_ns(void)
 	return current->se.sum_exec_runtime;
 }
 
+/* The pages on each CPU's own list are free too, and can be tens of megabytes. */
+static long free_pages_now(void)
+{
+	struct zone *zones = NODE_DATA(0)->node_zones;
+	long pages = 0;
+	int cpu;
+
+	for (struct zone *zone = zones; zone < zones + MAX_NR_ZONES; zone++) {
+		if (!populated_zone(zone))
+			continue;
+		pages += zone_page_state_snapshot(zone, NR_FREE_PAGES);
+		for_each_online_cpu(cpu)
+			pages += per_cpu_ptr(zone->per_cpu_pageset, cpu)->count;
+	}
+	return pages;
+}
+
 /* As many QPs and CQs as the argument says, and five times as many MRs. */
 static void many_objects(struct vt *t)
 {
 	struct vt_shape shape = { .depth = 16, .buffer = PAGE_SIZE };
-	long free = global_zone_page_state(NR_FREE_PAGES);
+	long free = free_pages_now();
 	struct vt_end *first = NULL, *end = NULL;
 	u64 start = cpu_ns();
 
@@ -168,7 +185,7 @@ static void many_objects(struct vt *t)
 			vt_mr(t, 8);
 	}
 	vt_figure(t, "create_ns", cpu_ns() - start);
-	vt_figure(t, "bytes", (free - global_zone_page_state(NR_FREE_PAGES)) * PAGE_SIZE);
+	vt_figure(t, "bytes", (free - free_pages_now()) * PAGE_SIZE);
 	vt_connect(t, first, end);
 	vt_exchange(t, first, 1, 100);
 
