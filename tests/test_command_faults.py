@@ -10,10 +10,10 @@ import pytest
 from audit import EXACTING, Audit
 from state import objects, pinned_pages, reprobe
 from uverbs import Process
+from wire import BODY, MORE_PAGES, STATUS
 from workloads import GROUPS, KERNEL, prepared
 
-STATUS, BODY = 24, 32
-STATUSES = [struct.pack("<I", status).hex() for status in (2, 0x105, 1 << 31, 2**32 - 1)]
+STATUSES = [struct.pack("<I", status).hex() for status in (2, MORE_PAGES, 1 << 31, 2**32 - 1)]
 
 # The model's words for each way, and the errors that a verb may then give.
 EFFECTS = {

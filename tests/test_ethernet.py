@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 from state import commands, ethernet_down, objects, opened, settings, until
 from uverbs import PAGE, Process, refused
+from wire import COMPLETION_EVENT
 from work import SQ_DOORBELL, poll, post, post_receive, sge
 
 RX_OKAY, TX_OKAY = 0x41, 0x60
 ARP = b"\x08\x06\x00\x01\x08\x00\x06\x04"
-COMPLETION_EVENT = 3
 
 
 def mac(vm) -> bytes:

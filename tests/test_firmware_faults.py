@@ -16,10 +16,10 @@ from state import (
     reprobe,
 )
 from uverbs import PAGE, Process, refused
+from wire import BODY, MORE_PAGES, STATUS
 from work import ACKNOWLEDGED, WRITE, filled, rc_pair, request
 
 KERNELS = ["stock", pytest.param("debug", marks=pytest.mark.stress)]
-STATUS, BODY, MORE_PAGES = 24, 32, 0x105
 
 
 def patch(vm, command: str, offset: int, word: int, nth: int = 1) -> None:

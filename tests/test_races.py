@@ -10,8 +10,7 @@ from audit import OTHER_DEVICE, Audit
 from lab.consumers import measure, pass_cases
 from state import opened, settings
 from uverbs import refused
-
-COMPLETION_EVENT, QP_FATAL_EVENT = 3, 176
+from wire import COMPLETION_EVENT, QP_FATAL_EVENT
 
 
 def destroy_under_events(vm, rounds: int) -> None:

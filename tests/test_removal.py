@@ -5,9 +5,10 @@ import errno
 
 import pytest
 
-from state import KernelLog, await_gids, objects, opened, pinned_pages, settings, until
+from state import KernelLog, await_gids, objects, opened, pinned_pages, settings, shell, until
 from uverbs import DEVICE_FATAL, PAGE, Process, refused
 from work import SQ_DOORBELL, check_write, rc_pair
+from workloads import DEVICES, bind
 
 KERNELS = ["stock", pytest.param("debug", marks=pytest.mark.stress)]
 
@@ -33,8 +34,7 @@ def test_unbind_under_doorbells(boot, kernel):
     doorbell = {"address": process.doorbells + SQ_DOORBELL, "value": qp.sq.tail << 32 | qp.sq.id}
     process.send("store", **doorbell, repeat=1)
     until(lambda: vm.model("counters")["doorbells"] > rung + 10)
-    driver = "cd /sys/bus/auxiliary/drivers/mana_rdma*"
-    device = vm.run(f"{driver} && device=$(echo mana.rdma.*) && tee unbind <<<$device", timeout=30)
+    bind(shell(vm), DEVICES["rdma"], "unbind")
     assert (vm.model("objects")["rdma_total"], pinned_pages(vm)) == (0, pinned)
     assert all("doorbell" in text for text in vm.model("violations")["tolerated"][known:])
     vm.model("tolerate off")
@@ -45,7 +45,7 @@ def test_unbind_under_doorbells(boot, kernel):
     process.await_event(DEVICE_FATAL)
     with refused(errno.EIO):
         process.pd()
-    vm.run(f"{driver} && echo {device.strip()} >bind")
+    bind(shell(vm), DEVICES["rdma"])
     process.close()
     check_device(vm)
     assert vm.model("objects") == before
