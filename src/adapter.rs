@@ -2,7 +2,7 @@
 
 //! The RDMA engine of a PCI function.
 
-use crate::qp::QpTable;
+use crate::qp::{Brakes, QpTable};
 use gdma::{eq::EventQueue, memory::RoutePool, object::Object, Gdma};
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
@@ -17,6 +17,7 @@ pub(crate) struct Adapter {
     _errors: EventQueue,
     vectors: KVec<EventQueue>,
     pub(crate) qps: Arc<QpTable>,
+    pub(crate) brakes: Arc<Brakes>,
     pub(crate) routes: Arc<RoutePool>,
 }
 
@@ -24,6 +25,7 @@ impl Adapter {
     /// Starts the engine on the first `ports` Ethernet ports.
     pub(crate) fn new(gdma: &Arc<Gdma>, limits: &Limits, ports: u32) -> Result<Self> {
         let qps = QpTable::new()?;
+        let brakes = Brakes::new()?;
         let routes = RoutePool::new(gdma)?;
         let errors = EventQueue::for_errors(gdma, qps.clone())?;
         let mut vectors = KVec::new();
@@ -38,6 +40,7 @@ impl Adapter {
             _errors: errors,
             vectors,
             qps,
+            brakes,
             routes,
         };
         for port in 1..=ports {

@@ -100,7 +100,7 @@ impl Mana {
     pub(crate) fn change_qp(&self, command: &ModifyQp) -> Result {
         let result = self.gdma.call(command);
         if result == Err(ETIMEDOUT) && self.gdma.call(&QueryCapabilities {}).is_err() {
-            self.adapter()?.qps.stop_gsi();
+            self.adapter()?.brakes.stop_gsi();
         }
         result
     }

@@ -75,7 +75,7 @@ impl auxiliary::Driver for Driver {
 
     fn unbind<'bound>(_: &'bound auxiliary::Device<Core<'_>>, this: Pin<&Self::Data<'bound>>) {
         if let Ok(adapter) = this.adapter() {
-            adapter.qps.prepare_removal();
+            adapter.brakes.stop_all();
         }
     }
 }

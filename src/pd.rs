@@ -46,6 +46,9 @@ fn flags(mana: &Mana, user: Option<&User<'_, Mana>>) -> Result<u32> {
 
 impl pd::Operations<Mana> for Pd {
     fn new(mana: &Mana, user: Option<User<'_, Mana>>) -> Result<impl PinInit<Self>> {
+        if let (Ok(adapter), None) = (mana.adapter(), &user) {
+            adapter.brakes.admit()?;
+        }
         let flags = flags(mana, user.as_ref())?;
         let created = mana.gdma.call(&CreatePd { flags, reserved: 0 })?;
         let object = Object::new(&mana.gdma, DestroyPd { pd: created.pd }, ());

@@ -2,6 +2,7 @@
 
 //! Queue pairs.
 
+mod brakes;
 mod engine;
 mod ethernet;
 mod kernel_qp;
@@ -9,6 +10,7 @@ mod program_qp;
 mod queues;
 mod table;
 
+pub(crate) use brakes::Brakes;
 pub(crate) use ethernet::PortShare;
 pub(crate) use queues::Queues;
 pub(crate) use table::QpTable;

@@ -63,6 +63,9 @@ class Ledger:
             f"until [ -b {NVME_DISK} ]; do sleep 0.1; done"
         )
 
+    def has_controller(self) -> bool:
+        return self.host.run(f"[ ! -e {CONTROLLER} ] || echo yes") != ""
+
     def start(self) -> None:
         self.job = self.host.start(f"exec ledger {NVME_DISK} {self.host.machine.number}")
         await_progress(self.job)

@@ -25,6 +25,16 @@ def suspend(vm: Guest) -> Iterator[None]:
     vm.model("service resume")
 
 
+def forget(vm: Guest) -> Iterator[None]:
+    """A suspend in which the device completes nothing more, and will not change a QP."""
+    vm.model("stall")
+    vm.model("fault SET_QP_STATE 1+ refuse")
+    with WAYS["suspend"](vm):
+        vm.model("fault clear")
+        vm.model("resume")
+        yield
+
+
 def reset(vm: Guest) -> Iterator[None]:
     vm.model("service reset")
     until(lambda: not objects(vm)["adapter"], seconds=90)
@@ -52,7 +62,8 @@ def rmmod(vm: Guest) -> Iterator[None]:
 
 # Each takes the device away, and after its `yield` lets it come back.
 WAYS = {
-    way.__name__: contextlib.contextmanager(way) for way in (suspend, reset, unbind, remove, rmmod)
+    way.__name__: contextlib.contextmanager(way)
+    for way in (suspend, forget, reset, unbind, remove, rmmod)
 }
 
 
@@ -76,7 +87,8 @@ class Load:
         self.vm, self.ledger, self.bystander = vm, Ledger(vm, vm), Process(vm)
         self.ledger.connect()
 
-    def survive(self, way: str) -> None:
+    def survive(self, way: str) -> bool:
+        """Returns whether NVMe reconnected by itself, so that no I/O failed."""
         vm, ledger, bystander = self.vm, self.ledger, self.bystander.open()
         pd = bystander.pd()
         check_write(bystander, pd, rc_pair(bystander, pd)[0])
@@ -89,16 +101,23 @@ class Load:
             bystander.await_event(DEVICE_FATAL)
             with refused(errno.EIO):
                 bystander.pd()
-            # The NVMe host deletes the controllers of a device that goes.
-            ledger.finish()
+            # The NVMe host deletes a controller that is too slow to let go of its queues.
+            is_kept = ledger.has_controller()
         assert not re.search(r"I/O tag .* timeout", log.read())
         await_gids(vm)
         await_progress(churn)
         churn.kill()
         churn.wait(check=False)
         bystander.close()
-        ledger.connect()
+        if is_kept:
+            await_controller(vm, "live")
+            await_progress(ledger.job, dots=2)
+            ledger.stop()
+        else:
+            ledger.finish()
+            ledger.connect()
         ledger.verify()
+        return is_kept
 
     def end(self) -> None:
         self.vm.end_jobs()
@@ -114,8 +133,8 @@ def test_sample(boot, seed):
 
 
 @pytest.mark.stress
-def test_every_way(boot):
-    """A second VM uses the disk too. It reconnects by itself, and none of its I/O fails."""
+def test_every_way(boot, record_property):
+    """A second VM uses the disk too. None of its I/O fails, whichever device goes."""
     vm, peer = boot("rust", "rust", kernel="debug", stock_peer=True, fresh=True)
     audit, load = Audit(vm), Load(vm)
     remote = Ledger(peer, vm)
@@ -123,14 +142,32 @@ def test_every_way(boot):
     remote.start()
     for way in WAYS:
         print(way)
-        load.survive(way)
+        record_property(way, load.survive(way))
         await_controller(peer, "live")
         await_progress(remote.job, dots=8)
+    with WAYS["rmmod"](peer):
+        assert remote.has_controller()
+    await_controller(peer, "live")
+    await_progress(remote.job, dots=8)
     remote.stop()
     remote.verify()
     remote.disconnect()
     load.end()
     audit.stop_and_check()
+
+
+@pytest.mark.stress
+def test_reconnect_during_removal(boot):
+    """The target's PD is slow to go, so the host tries again before rdma_cm is told."""
+    (vm,) = boot("rust", fresh=True)
+    ledger, log = Load(vm).ledger, KernelLog(vm)
+    ledger.start()
+    vm.model("fault DESTROY_PD 2 late 2000")
+    with WAYS["unbind"](vm):
+        assert "Failed reconnect attempt" in log.read()
+    await_progress(ledger.job, dots=8)
+    ledger.stop()
+    ledger.verify()
 
 
 @pytest.mark.stress
@@ -174,17 +211,20 @@ def test_soak(boot, seed, record_property):
     """A reset takes ten seconds, so there are fewer of those."""
     (vm,) = boot("rust", fresh=True)
     before, pinned, load = vm.model("objects"), pinned_pages(vm), Load(vm)
-    ways = ["suspend"] * 100 + ["unbind"] * 50 + ["rmmod"] * 30 + ["remove"] * 15 + ["reset"] * 5
+    counts = {"suspend": 80, "unbind": 50, "rmmod": 30, "forget": 20, "remove": 15, "reset": 5}
+    ways = [way for way, count in counts.items() for _ in range(count)]
     random.Random(seed).shuffle(ways)
-    memory = []
+    memory, kept = [], 0
     for cycle, way in enumerate(ways):
         print(cycle, way)
-        load.survive(way)
+        kept += load.survive(way)
         if cycle in (49, 199):
             memory.append(kernel_memory(vm))
     load.end()
     vm.run("use-driver rust")
     await_gids(vm)
     assert (vm.model("objects"), pinned_pages(vm)) == (before, pinned)
+    record_property("cycles without an I/O error", kept)
+    assert kept >= 180
     record_property("KiB per cycle", (memory[1] - memory[0]) / 150)
     assert memory[1] - memory[0] < 150 * 32

@@ -3,6 +3,7 @@
 //! Creating, changing and destroying the kernel's RC, UD and GSI QPs.
 
 use super::{
+    brakes::Brakes,
     engine::{self, EngineQp, Handle, Ids, Rings},
     queues::{Kernel, Queues},
 };
@@ -30,6 +31,7 @@ pub(super) struct KernelQp {
     // It leaves the table before firmware can give its ids to another QP.
     pub(super) engine: EngineQp,
     _object: KBox<dyn Send + Sync>,
+    brakes: Arc<Brakes>,
 }
 
 /// A QP that firmware has made. If this is dropped, it leaves the table before it is destroyed.
@@ -150,6 +152,7 @@ impl KernelQp {
         let depths = engine::depths(&mana.limits, &init.capacity)?;
         let doorbells = KernelDoorbells::new(&mana.gdma)?;
         let receive_log = log(depths.receives)?;
+        let brakes = mana.adapter()?.brakes.clone();
         let is_connected = init.kind == Kind::Rc;
         let created = if is_connected {
             Created::connected(mana, init, depths, doorbells.page())?
@@ -174,12 +177,13 @@ impl KernelQp {
             )?,
             engine: created.engine,
             _object: created.object,
+            brakes,
         };
         Queues::attach(&this.queues)?;
-        let (engine, is_gsi) = (&this.engine, init.kind == Kind::Gsi);
-        engine
-            .listing
-            .add_brake(engine.handle, &this.queues, is_gsi)?;
+        this.engine.listing.set_queues(&this.queues);
+        let is_gsi = init.kind == Kind::Gsi;
+        this.brakes
+            .add(this.engine.handle, this.queues.clone(), is_gsi)?;
         Ok(this)
     }
 
@@ -223,7 +227,7 @@ impl KernelQp {
 
 impl Drop for KernelQp {
     fn drop(&mut self) {
-        self.engine.listing.remove_brake();
+        self.brakes.remove(&self.queues);
         // After a reset the device writes no more CQEs, so all of the QP's can be found.
         let is_reset = self.queues.work.lock().is_reset();
         if !is_reset {

@@ -2,16 +2,15 @@
 
 //! The QPs of an adapter, by the names that the device knows them under.
 
-use super::{engine::Handle, Queues};
+use super::Queues;
 use gdma::eq::FatalHandler;
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::{new_mutex, new_spinlock_irq, Arc, Mutex, SpinLockIrq},
-    time::{delay::fsleep, Delta},
+    sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
 use mana_hw::id::{QueueGroup, QueueId};
-use rdma::{event::QpEvents, qp::State};
+use rdma::event::QpEvents;
 
 struct Entry {
     events: QpEvents,
@@ -20,42 +19,17 @@ struct Entry {
     had_fatal_event: bool,
 }
 
-/// What it takes to stop a kernel QP without its consumer.
-struct Brake {
-    handle: Handle,
-    queues: Arc<Queues>,
-}
-
-impl Brake {
-    /// Returns whether firmware answered. The flush is needed most when it does not.
-    fn pull(&self) -> bool {
-        let sent = self.queues.gdma.call(&self.handle.move_to(State::Error));
-        self.queues.fail();
-        sent != Err(ETIMEDOUT)
-    }
-}
-
-#[derive(Default)]
-struct Brakes {
-    gsi: Option<Brake>,
-    others: RBTree<QueueGroup, Brake>,
-}
-
 #[pin_data]
 pub(crate) struct QpTable {
     /// Events name a QP's receive queues. Its send queues are here only to be known as taken.
     #[pin]
     entries: SpinLockIrq<RBTree<QueueGroup, Option<Entry>>>,
-    /// Holding this keeps each QP in it from being destroyed.
-    #[pin]
-    brakes: Mutex<Brakes>,
 }
 
 impl QpTable {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let table = pin_init!(Self {
             entries <- new_spinlock_irq!(RBTree::new()),
-            brakes <- new_mutex!(Brakes::default()),
         });
         Arc::pin_init(table, GFP_KERNEL)
     }
@@ -83,29 +57,6 @@ impl QpTable {
             table: self.clone(),
             groups,
         })
-    }
-
-    /// Fails the GSI QP, and so all that is or will be posted to it. Its owner never drains it.
-    pub(crate) fn stop_gsi(&self) {
-        self.brakes.lock().gsi.as_ref().map(Brake::pull);
-    }
-
-    /// Fails the QPs whose consumers would hold up removal for completions that will not come.
-    ///
-    /// A device that is being serviced may complete no management datagram. The other QPs are left
-    /// to end in order, unless firmware is dead or being reset.
-    pub(crate) fn prepare_removal(&self) {
-        let brakes = self.brakes.lock();
-        if brakes.gsi.as_ref().is_none_or(Brake::pull) {
-            return;
-        }
-        for brake in brakes.others.values() {
-            brake.pull();
-        }
-        drop(brakes);
-        // The flush must reach consumers first: once the NVMe host has heard of the removal, it
-        // ignores failed completions and lets its commands time out.
-        fsleep(Delta::from_millis(100));
     }
 }
 
@@ -146,28 +97,9 @@ impl Listing {
         self.with_entry(|entry| entry.had_fatal_event = false);
     }
 
-    /// Lets a fatal event or a removal flush the `queues` of a kernel QP.
-    pub(super) fn add_brake(&self, handle: Handle, queues: &Arc<Queues>, is_gsi: bool) -> Result {
+    /// Lets a fatal event flush the `queues` of a kernel QP.
+    pub(super) fn set_queues(&self, queues: &Arc<Queues>) {
         self.with_entry(|entry| entry.queues = Some(queues.clone()));
-        let queues = queues.clone();
-        let brake = Brake { handle, queues };
-        let mut brakes = self.table.brakes.lock();
-        if is_gsi {
-            brakes.gsi = Some(brake);
-        } else {
-            let name = self.groups[1];
-            brakes
-                .others
-                .try_create_and_insert(name, brake, GFP_KERNEL)?;
-        }
-        Ok(())
-    }
-
-    /// Keeps the table from sending any more commands about a kernel QP.
-    pub(super) fn remove_brake(&self) {
-        let (mut brakes, name) = (self.table.brakes.lock(), self.groups[1]);
-        brakes.gsi.take_if(|gsi| gsi.queues.name() == name);
-        brakes.others.remove(&name);
     }
 }
 
