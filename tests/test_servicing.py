@@ -12,59 +12,10 @@ import pytest
 from audit import EXACTING, Audit
 from lab.guest import Guest
 from load import Ledger, await_controller, await_progress, export_disk
-from state import KernelLog, await_gids, objects, pinned_pages, restore_addresses, shell, until
+from outages import WAYS
+from state import KernelLog, await_gids, objects, pinned_pages, until
 from uverbs import DEVICE_FATAL, Process, refused
 from work import check_write, rc_pair
-from workloads import DEVICES, bind
-
-
-def suspend(vm: Guest) -> Iterator[None]:
-    vm.model("service suspend")
-    until(lambda: vm.model("objects")["rdma_total"] == 0, seconds=90)
-    yield
-    vm.model("service resume")
-
-
-def forget(vm: Guest) -> Iterator[None]:
-    """A suspend in which the device completes nothing more, and will not change a QP."""
-    vm.model("stall")
-    vm.model("fault SET_QP_STATE 1+ refuse")
-    with WAYS["suspend"](vm):
-        vm.model("fault clear")
-        vm.model("resume")
-        yield
-
-
-def reset(vm: Guest) -> Iterator[None]:
-    vm.model("service reset")
-    until(lambda: not objects(vm)["adapter"], seconds=90)
-    yield
-
-
-def unbind(vm: Guest) -> Iterator[None]:
-    bind(shell(vm), DEVICES["rdma"], "unbind")
-    yield
-    bind(shell(vm), DEVICES["rdma"])
-
-
-def remove(vm: Guest) -> Iterator[None]:
-    shell(vm).write("/sys/class/net/eth0/device/remove", 1)
-    yield
-    shell(vm).write("/sys/bus/pci/rescan", 1)
-    restore_addresses(vm)
-
-
-def rmmod(vm: Guest) -> Iterator[None]:
-    vm.run("rmmod mana_rdma")
-    yield
-    vm.run("insmod /run/modules/mana_rdma.ko")
-
-
-# Each takes the device away, and after its `yield` lets it come back.
-WAYS = {
-    way.__name__: contextlib.contextmanager(way)
-    for way in (suspend, forget, reset, unbind, remove, rmmod)
-}
 
 
 @contextlib.contextmanager
@@ -162,9 +113,12 @@ def test_reconnect_during_removal(boot):
     (vm,) = boot("rust", fresh=True)
     ledger, log = Load(vm).ledger, KernelLog(vm)
     ledger.start()
+    # The target hears of no disconnect, so its PD goes after the host's.
+    vm.model("stall")
     vm.model("fault DESTROY_PD 2 late 2000")
     with WAYS["unbind"](vm):
         assert "Failed reconnect attempt" in log.read()
+        vm.model("resume")
     await_progress(ledger.job, dots=8)
     ledger.stop()
     ledger.verify()

@@ -13,7 +13,8 @@ import pytest
 from lab.consumers import NVME_DISK, counted, follow, nvme_disk, wait_until
 from lab.guest import Guest
 from load import Ledger, await_controller, await_progress, export_disk, link_down
-from state import settings
+from outages import WAYS
+from state import await_gids, settings
 
 RUST_RXE, RXE_RUST, RXE = (
     pytest.param(sides, marks=pytest.mark.stress) for sides in ("rust-rxe", "rxe-rust", "rxe")
@@ -190,6 +191,29 @@ def test_nfs(boot, sides):
     shutil.rmtree(share)
 
 
+@pytest.mark.stress
+def test_nfs_outlives_the_device(boot):
+    client, server = boot("rust", "rust", fresh=True)
+    start_nfs_server(server)
+    follow(server, "Export a directory", client=client.address, directory="/tmp/export")
+    follow(client, "Mount the directory", server=server.address)
+    copier = client.start(
+        """set -e
+        while head -c 1M /dev/urandom >/tmp/data; do
+            dd if=/tmp/data of=/srv/demo/data bs=256k oflag=direct status=none
+            dd if=/srv/demo/data bs=256k iflag=direct status=none | cmp - /tmp/data
+            printf .
+        done"""
+    )
+    await_progress(copier)
+    for vm, way in (client, "rmmod"), (server, "suspend"), (client, "forget"):
+        start = time.monotonic()
+        with WAYS[way](vm):
+            # A client whose disconnect request is lost sits out ib_cm's retries.
+            assert time.monotonic() - start < (90 if way == "forget" else 15)
+        await_progress(copier, dots=2)
+
+
 @pytest.mark.parametrize("peer", ["rust", RXE])
 def test_rds(boot, peer):
     # RDS keeps its connections until it is unloaded, which can crash Linux 7.3 on any provider.
@@ -202,3 +226,18 @@ def test_rds(boot, peer):
             output = client.run(f"rds-echo {client.address} {server.address}")
         assert output == "98 datagrams and 7 regions verified\n"
         assert moved["rx_packets"] > 98
+
+
+@pytest.mark.stress
+def test_rds_outlives_the_device(boot):
+    client, server = guests = boot("rust", "rust", fresh=True)
+    for guest in guests:
+        follow(guest, "Load the transport")
+    server.start(f"exec rds-echo {server.address}").expect("listening")
+    exchange = f"rds-echo {client.address} {server.address}"
+    expected = client.run(exchange)
+    for guest in guests:
+        with WAYS["unbind"](guest):
+            assert guest.run("ls /sys/class/infiniband") == "manae_0\n"
+        await_gids(guest)
+        assert client.run(exchange) == expected

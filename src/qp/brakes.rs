@@ -8,14 +8,14 @@ use core::mem;
 use kernel::{
     prelude::*,
     rbtree::RBTree,
-    sync::{new_condvar, new_mutex, Arc, CondVar, CondVarTimeoutResult, Mutex},
+    sync::{new_condvar, new_mutex, Arc, CondVar, CondVarTimeoutResult, Mutex, MutexGuard},
     time::msecs_to_jiffies,
 };
 use mana_hw::id::QueueGroup;
 use rdma::qp::State;
 
-/// How long removal waits for consumers to destroy one more of their failed QPs. The NVMe target
-/// destroys none, and the NVMe host connects again after a second at the soonest.
+/// How long removal waits for consumers to destroy one more of their failed QPs. Some never do,
+/// such as an NVMe target whose host says nothing.
 const PATIENCE_MS: u32 = 500;
 
 struct Brake {
@@ -41,7 +41,7 @@ struct Lists {
 
 impl Lists {
     fn admit(&self) -> Result {
-        (!self.is_removing).then_some(()).ok_or(ENODEV)
+        (!self.is_removing).then_some(()).ok_or(ENETDOWN)
     }
 }
 
@@ -67,7 +67,8 @@ impl Brakes {
     /// Refuses a consumer's new work once removal has begun.
     ///
     /// The NVMe host must fail at the first step of a reconnect. If rdma_cm's removal meets it at a
-    /// later one, each waits for the other for ever.
+    /// later one, each waits for the other for ever. The error is one after which the NFS client
+    /// tries again, where `ENODEV` would fail its I/O.
     pub(crate) fn admit(&self) -> Result {
         self.lists.lock().admit()
     }
@@ -109,11 +110,19 @@ impl Brakes {
     /// An NVMe host that hears of the removal first ignores failed completions, lets its commands
     /// time out and deletes its disks. One that has let go of its QPs keeps them, and reconnects.
     pub(crate) fn stop_all(&self) {
-        self.stop_gsi();
         let mut lists = self.lists.lock();
         lists.is_removing = true;
         lists.pulled = mem::take(&mut lists.running);
         lists.pulled.values().for_each(Brake::pull);
+        // The NFS client keeps its QP until the peer has answered its disconnect request.
+        self.await_consumers(lists);
+        // If the device has stopped, others are now waiting for that request to leave.
+        self.stop_gsi();
+        self.await_consumers(self.lists.lock());
+    }
+
+    /// Returns when consumers have ceased to destroy failed QPs.
+    fn await_consumers(&self, mut lists: MutexGuard<'_, Lists>) {
         // A consumer has more to undo after its last QP, so that one is followed by a wait too.
         let mut is_busy = !lists.pulled.is_empty();
         while is_busy {
