@@ -38,17 +38,34 @@ static struct rdma_cm_id *endpoint(const char *address, const char *port, int fl
 	return id;
 }
 
+/*
+ * Arms only once for each event. rdma_get_send_comp() arms more often, upon which the provider
+ * can step past the next entry, and the wait never ends.
+ */
+static void complete(struct ibv_cq *cq, struct ibv_wc *wc)
+{
+	void *context;
+	int count;
+
+	while (!(count = ibv_poll_cq(cq, 1, wc))) {
+		need(!ibv_get_cq_event(cq->channel, &cq, &context));
+		ibv_ack_cq_events(cq, 1);
+		need(!ibv_req_notify_cq(cq, 0));
+	}
+	need(count == 1 && !wc->status);
+}
+
 static int send_all(const char *address, const char *port)
 {
 	struct rdma_cm_id *id = endpoint(address, port, 0);
 	struct ibv_mr *mr = rdma_reg_msgs(id, buffers, sizeof(buffers));
 	struct ibv_wc wc;
 
-	need(mr && !rdma_connect(id, NULL));
+	need(mr && !ibv_req_notify_cq(id->send_cq, 0) && !rdma_connect(id, NULL));
 	for (int i = 0; i < MESSAGES; i++) {
 		memset(buffers[i], i + 1, SIZE);
 		need(!rdma_post_send(id, NULL, buffers[i], SIZE, mr, IBV_SEND_SIGNALED));
-		need(rdma_get_send_comp(id, &wc) == 1 && !wc.status);
+		complete(id->send_cq, &wc);
 	}
 	/* The end of the other process hangs up. */
 	return pause();
@@ -66,9 +83,9 @@ static int receive_all(const char *address, const char *port)
 	mr = rdma_reg_msgs(id, buffers, sizeof(buffers));
 	for (int i = 0; i < MESSAGES; i++)
 		need(mr && !rdma_post_recv(id, NULL, buffers[i], SIZE, mr));
-	need(!rdma_accept(id, NULL));
+	need(!ibv_req_notify_cq(id->recv_cq, 0) && !rdma_accept(id, NULL));
 	for (int i = 0; i < MESSAGES; i++) {
-		need(rdma_get_recv_comp(id, &wc) == 1 && !wc.status);
+		complete(id->recv_cq, &wc);
 		if (wc.byte_len != SIZE || buffers[i][0] != i + 1 ||
 		    memcmp(buffers[i], buffers[i] + 1, SIZE - 1))
 			return CORRUPT;
