@@ -27,6 +27,8 @@ def forget(vm: Guest) -> Iterator[None]:
 
 
 def reset(vm: Guest) -> Iterator[None]:
+    """A command that is under way holds mana.ko's channel until it times out, by default 30 s."""
+    vm.model("timeout 2000")
     vm.model("service reset")
     until(lambda: not objects(vm)["adapter"], seconds=90)
     yield

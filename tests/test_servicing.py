@@ -13,7 +13,7 @@ from audit import EXACTING, Audit
 from lab.guest import Guest
 from load import Ledger, await_controller, await_progress, export_disk
 from outages import WAYS
-from state import KernelLog, await_gids, objects, pinned_pages, until
+from state import KernelLog, await_gids, commands, objects, pinned_pages, until
 from uverbs import DEVICE_FATAL, Process, refused
 from work import check_write, rc_pair
 
@@ -119,6 +119,25 @@ def test_reconnect_during_removal(boot):
     with WAYS["unbind"](vm):
         assert "Failed reconnect attempt" in log.read()
         vm.model("resume")
+    await_progress(ledger.job, dots=8)
+    ledger.stop()
+    ledger.verify()
+
+
+@pytest.mark.stress
+def test_reset_behind_a_command(boot):
+    """The flush waits for mana.ko's default timeout, which is longer than NVMe's keep-alive."""
+    (vm,) = boot("rust", fresh=True)
+    ledger, process, log = Load(vm).ledger, Process(vm).open(), KernelLog(vm)
+    ledger.start()
+    vm.model("fault CREATE_PD 1 drop")
+    vm.model("trace")
+    process.send("alloc_pd", out=8)
+    until(lambda: "CREATE_PD" in commands(vm))
+    vm.model("service reset")
+    until(lambda: not objects(vm)["adapter"], seconds=90)
+    assert re.search(r"I/O tag .* timeout", log.read())
+    await_gids(vm)
     await_progress(ledger.job, dots=8)
     ledger.stop()
     ledger.verify()
