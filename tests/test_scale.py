@@ -40,7 +40,11 @@ def for_kernel(vm, count: int) -> dict[str, int]:
 @pytest.mark.parametrize("load", [for_program, for_kernel])
 def test_cost_for_each_object_is_flat(boot, load, count, record_property):
     (vm,) = boot("rust", icount=COUNTING.icount, cpus=COUNTING.cpus)
+    # A reply that comes before its caller sleeps saves a fifth of a destroy's instructions, and the
+    # host's scheduler would decide that. With late replies, each command sleeps in both runs.
+    vm.model("fault any 1+ late 2")
     usual, tenfold = load(vm, count), load(vm, 10 * count)
+    vm.model("fault clear")
     record_property("each", {it: (usual[it] // count, tenfold[it] // count // 10) for it in usual})
     # The allocators' caches hide the memory of a few objects.
     for name in usual.keys() - (["bytes"] if count < 200 else []):
