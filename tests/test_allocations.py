@@ -11,7 +11,7 @@ import re
 import pytest
 
 from audit import EXACTING, Audit
-from state import objects
+from state import objects, opened
 from uverbs import Process
 from workloads import CASES, DEVICES, GROUPS, KERNEL, PROBES, bind, prepared
 
@@ -121,12 +121,16 @@ def starve_probe(vm, name: str, choose: random.Random) -> int:
     return failures
 
 
-def starve(vm, seed: int, names: list[str]) -> int:
+def prepare_failures(vm) -> None:
     vm.run(
         "cd /sys/kernel/debug && tee {failslab,fail_page_alloc,fail_usercopy}/verbose "
         "{failslab,fail_page_alloc}/ignore-gfp-wait fail_page_alloc/{ignore-gfp-highmem,min-order} "
         "<<<0"
     )
+
+
+def starve(vm, seed: int, names: list[str]) -> int:
+    prepare_failures(vm)
     audit, total = Audit(vm), 0
     for name in names:
         if name in PROBES:
@@ -138,6 +142,19 @@ def starve(vm, seed: int, names: list[str]) -> int:
         total += failures
     assert audit.stop_and_check() == 0
     return total
+
+
+@pytest.mark.stress
+def test_dma_debugger_outlasts_the_failures(boot):
+    """It allocates for each new page that is mapped, so some of the failures are its own."""
+    (vm,) = boot("rust", **EXACTING)
+    prepare_failures(vm)
+    with opened(vm) as process:
+        pd = process.pd()
+        for _, nth in itertools.product(range(30), range(1, 20)):
+            with contextlib.suppress(OSError):
+                process.mr(pd, fail_nth=nth)
+    assert vm.run("cat /sys/kernel/debug/dma-api/disabled").strip() == "N"
 
 
 def test_sample(boot, seed):

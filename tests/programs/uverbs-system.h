@@ -10,6 +10,7 @@
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/sem.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -99,10 +100,21 @@ static int set_link(void)
 	return errno == EEXIST ? 0 : result;
 }
 
+/*
+ * When the DMA debugger's own allocation is the one to fail, it takes a radix tree node from the
+ * CPU's reserve, and switches itself off if there is none. A new IPC id fills that reserve.
+ */
+static void fill_node_reserve(void)
+{
+	if (semctl(semget(IPC_PRIVATE, 1, 0600), 0, IPC_RMID))
+		err(1, "semaphore");
+}
+
 static void start_failing(uint64_t nth)
 {
 	int fd = open("/proc/self/fail-nth", O_RDWR);
 
+	fill_node_reserve();
 	if (fd < 0 || dup2(fd, FAIL_NTH_FD) < 0 || close(fd) ||
 	    dprintf(FAIL_NTH_FD, "%llu", (unsigned long long)nth) < 0)
 		err(1, "fail-nth");

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Cases for a device or a kernel that is being made to fail, and for many objects. */
 
+#include <linux/idr.h>
 #include <linux/mm.h>
 
 #include "verbs_test.h"
@@ -9,6 +10,11 @@
 static unsigned int fail_nth(unsigned int nth)
 {
 #ifdef CONFIG_FAULT_INJECTION
+	/* The DMA debugger survives a failure of its own by taking a node from this reserve. */
+	if (nth) {
+		idr_preload(GFP_KERNEL);
+		idr_preload_end();
+	}
 	swap(nth, current->fail_nth);
 #endif
 	return nth;
