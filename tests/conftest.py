@@ -10,7 +10,7 @@ import pytest
 
 from lab import kernels, products
 from lab.cache import Failure
-from lab.guest import Guest
+from lab.guest import UVERBS_LEAK, Guest
 from lab.machine import Link, Machine, Options
 
 
@@ -40,7 +40,8 @@ class Rig:
             ):
                 debug = [guest for guest in self.guests if guest.machine.kernel.name == "debug"]
                 for scan in [guest.start("kmemleak") for guest in debug]:
-                    assert scan.wait(600) == ""
+                    leaks = UVERBS_LEAK.sub("", scan.wait(600))
+                    assert not leaks, f"kmemleak, in a VM with {self.options}:\n{leaks}"
 
 
 @dataclasses.dataclass

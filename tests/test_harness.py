@@ -4,7 +4,7 @@
 import pytest
 
 from lab.cache import Failure
-from lab.guest import MANA_KO_REPORT
+from lab.guest import MANA_KO_REPORT, UVERBS_LEAK
 from state import restore_addresses
 
 
@@ -30,11 +30,22 @@ def test_a_daemon_does_not_hold_up_its_command(boot):
 
 
 @pytest.mark.stress
-def test_the_one_excused_report_needs_no_rdma_driver(boot):
+def test_the_excused_warning_needs_no_rdma_driver(boot):
     (vm,) = boot("none", kernel="debug")
     vm.run("echo 1 >/sys/class/net/eth0/device/remove && echo 1 >/sys/bus/pci/rescan")
     restore_addresses(vm)
     assert MANA_KO_REPORT.search(vm.machine.console.read_text())
+
+
+def test_the_excused_leak_hides_no_other():
+    def leak(*frames: str) -> str:
+        head = "unreferenced object 0xffff88800dbbf600 (size 576):\n  backtrace (crc aa915f67):\n"
+        return head + "".join(f"    {frame}+0x37/0x70\n" for frame in frames)
+
+    node = leak("radix_tree_node_alloc", "radix_tree_insert", "uapi_add_elm", "uapi_merge_def")
+    entry = leak("__kmalloc_noprof", "uapi_add_elm", "uapi_merge_def")
+    other_node = leak("radix_tree_node_alloc", "radix_tree_insert", "add_dma_entry")
+    assert UVERBS_LEAK.sub("", entry + node + other_node + node) == entry + other_node
 
 
 def test_kernel_warning_is_a_problem(boot):

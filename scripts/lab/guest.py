@@ -29,6 +29,13 @@ MANA_KO_REPORT = re.compile(
     re.MULTILINE,
 )
 
+# ib_uverbs lists a new device's methods in a radix tree. If an insertion gets one node and not the
+# next, the first stays empty, and ib_uverbs frees only nodes that lead to an entry.
+UVERBS_LEAK = re.compile(
+    r"^unreferenced object.*\n(?: .*\n)*? +radix_tree_insert\+.*\n +uapi_add_elm\+.*\n(?: .*\n)*",
+    re.MULTILINE,
+)
+
 
 class _Log:
     """A growing file, read in whole lines and each line once."""
