@@ -137,7 +137,10 @@ impl Gdma {
         let (answer, _) = ReplyHeader::read_from_prefix(reply).map_err(|_| EINVAL)?;
         // A command without an id may have been waiting behind a like one that timed out.
         let is_ambiguous = header.activity == 0 && self.may_get_stale_reply();
-        let result = if header.is_answered_by(&answer) && !is_ambiguous {
+        // A surplus reply ends a later wait early, with its own status. The right reply may still
+        // land before mana.ko returns.
+        let is_consistent = sent.is_ok() == answer.is_success();
+        let result = if header.is_answered_by(&answer) && is_consistent && !is_ambiguous {
             sent
         } else {
             next_activity();

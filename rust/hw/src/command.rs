@@ -134,6 +134,14 @@ impl RequestHeader {
     }
 }
 
+impl ReplyHeader {
+    /// Whether firmware says that it carried the command out.
+    #[inline]
+    pub fn is_success(&self) -> bool {
+        matches!(self.status, 0 | STATUS_MORE_PAGES)
+    }
+}
+
 /// A header and a body, with nothing between or after them.
 #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
 #[repr(C, packed)]

@@ -154,6 +154,10 @@ pub fn replies(bytes: &[u8]) {
         RequestHeader::new(opcode, (0, 0), 0, activity).is_answered_by(&reply),
         (reply.reply.code, reply.activity) == (opcode.code, activity)
     );
+    for (status, is_success) in [(0, true), (1, false), (0x105, true), (u32::MAX, false)] {
+        reply.status = status;
+        assert_eq!(reply.is_success(), is_success);
+    }
 
     // An event names a QP by one of its receive queues, and must reach no other.
     let created: CreatedQp<6> = input.take();
