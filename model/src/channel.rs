@@ -29,8 +29,6 @@ pub struct Channel {
     replies: Vec<(Instant, Vec<u8>)>,
     /// A reply that will take the place of the next one.
     overdue: Option<Vec<u8>>,
-    /// The replies whose place was taken.
-    displaced: Vec<Vec<u8>>,
     /// A fault has fired, so the driver may be unable to destroy what an object waits for.
     leaky: bool,
     /// A reply was missing, late or wrong, so the driver's view of the objects may be too.
@@ -38,10 +36,9 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// Ends the effects of faults: all replies that were held back are now due.
+    /// Ends the effects of faults. A reply that is held is lost: mana.ko's poll could take it.
     pub fn recover(&mut self) {
-        let held = self.overdue.take().into_iter().chain(self.displaced.drain(..));
-        self.replies.extend(held.map(|reply| (Instant::now(), reply)));
+        self.overdue = None;
         self.confused = false;
     }
 }
@@ -130,8 +127,8 @@ impl Device {
         self.bus.cqs.insert(QUEUE, cq);
         self.bus.eqs.insert(QUEUE, Eq::new(eq, mailbox.le16(26).into(), CHANNEL_PAGE, false));
         let (sq, rq) = (Wq::new(QUEUE, true, sq), Wq::new(QUEUE, false, rq));
-        let (replies, overdue, displaced, leaky, confused) = Default::default();
-        self.channel = Some(Channel { sq, rq, replies, overdue, displaced, leaky, confused });
+        let (replies, overdue, leaky, confused) = Default::default();
+        self.channel = Some(Channel { sq, rq, replies, overdue, leaky, confused });
 
         self.channel_event(event::INIT_EQ, QUEUE | (CHANNEL_PAGE << 16));
         // The CQ, RQ and SQ; the depth; the largest request and reply; the CQ ids; the PD and key.
@@ -243,7 +240,7 @@ impl Device {
             _ => {}
         }
         if let Some(overdue) = channel.overdue.take_if(|_| code != commands::QUERY_STATISTICS) {
-            channel.displaced.push(std::mem::replace(&mut reply, overdue));
+            reply = overdue;
         }
         channel.replies.push((due, reply));
     }

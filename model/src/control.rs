@@ -115,7 +115,6 @@ impl Device {
             }
             ["fault", "clear"] => {
                 self.channel.iter_mut().for_each(Channel::recover);
-                self.send_replies();
                 json!({ "pending": self.faults.drain(..).filter(|it| it.countdown > 0).count() })
             }
             _ => {
