@@ -14,6 +14,14 @@ from lab.guest import UVERBS_LEAK, Guest
 from lab.machine import Link, Machine, Options
 
 
+class LeakError(AssertionError):
+    """What kmemleak found in a VM. Any of `tests` may be the cause, whichever test reports it."""
+
+    def __init__(self, report: str, tests: list[str]) -> None:
+        super().__init__(report)
+        self.tests = tests
+
+
 class Rig:
     """A link and the VMs booted on it so far. They all see `link.share` at /share."""
 
@@ -21,6 +29,7 @@ class Rig:
         self.options = options
         self.link = Link()
         self.guests: list[Guest] = []
+        self.tests: list[str] = []
         self.spoiled = False
 
     def grow(self, drivers: tuple[str, ...]) -> list[Guest]:
@@ -40,14 +49,16 @@ class Rig:
             ):
                 debug = [guest for guest in self.guests if guest.machine.kernel.name == "debug"]
                 for scan in [guest.start("kmemleak") for guest in debug]:
-                    leaks = UVERBS_LEAK.sub("", scan.wait(600))
-                    assert not leaks, f"kmemleak, in a VM with {self.options}:\n{leaks}"
+                    if leaks := UVERBS_LEAK.sub("", scan.wait(600)):
+                        report = f"kmemleak, in a VM with {self.options}:\n{leaks}"
+                        raise LeakError(report, self.tests)
 
 
 @dataclasses.dataclass
 class Boot:
     """Hands out the VMs of one test."""
 
+    test: str
     shared: dict[tuple[Options, bool, bool], Rig]
     used: list[Rig] = dataclasses.field(default_factory=list)
 
@@ -68,6 +79,7 @@ class Boot:
             self.shared[kind] = rig
         if rig not in self.used:
             self.used.append(rig)
+            rig.tests.append(self.test)
         guests = rig.grow(drivers)
         for guest, driver in zip(guests, drivers, strict=True):
             guest.rdma_core = rdma_core
@@ -103,10 +115,12 @@ def seed(request: pytest.FixtureRequest) -> int:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item):
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo):
     report = yield
     if report.failed:
-        words = ["scripts/pytest", "-m", "", f"--seed={item.config.getoption('seed')}", item.nodeid]
+        error = call.excinfo and call.excinfo.value
+        tests = error.tests if isinstance(error, LeakError) else [item.nodeid]
+        words = ["scripts/pytest", "-m", "", f"--seed={item.config.getoption('seed')}", *tests]
         report.sections.append(("To repeat it", shlex.join(words)))
     return report
 
@@ -122,7 +136,7 @@ def shared_rigs(request: pytest.FixtureRequest) -> Iterator[dict]:
 
 @pytest.fixture
 def boot(shared_rigs: dict, request: pytest.FixtureRequest) -> Iterator[Boot]:
-    booter = Boot(shared_rigs)
+    booter = Boot(request.node.nodeid, shared_rigs)
     yield booter
     for rig in booter.used:
         if rig not in shared_rigs.values():
