@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fs::File;
 use std::io::Write;
+use std::net::Ipv6Addr;
 use std::time::Instant;
 
 use crate::bytes::{put, words};
@@ -14,6 +15,7 @@ use crate::settings::Settings;
 
 pub mod event {
     pub const COMPLETION: u8 = 3;
+    pub const THROTTLE: u8 = 4;
     pub const TEST: u8 = 64;
     pub const INIT_EQ: u8 = 129;
     pub const INIT_DATA: u8 = 130;
@@ -68,6 +70,8 @@ pub struct Eq {
     pub page: u32,
     /// Made for the RDMA driver: on its own device, or on a vport that a process holds.
     pub rdma: bool,
+    /// With no more free entries than this, throttle events replace completion events.
+    pub throttle_limit: u64,
     armed: bool,
     consumed: u64,
     /// Events for which the ring has no room yet.
@@ -78,7 +82,13 @@ impl Eq {
     pub fn new(region: Region, vector: u32, page: u32, rdma: bool) -> Self {
         let ring = Ring::new(region, EQE_SIZE);
         let consumed = ring.produced;
-        Self { ring, vector, page, rdma, armed: true, consumed, backlog: VecDeque::new() }
+        let (armed, throttle_limit, backlog) = (true, 0, VecDeque::new());
+        Self { ring, vector, page, rdma, throttle_limit, armed, consumed, backlog }
+    }
+
+    fn is_nearly_full(&self) -> bool {
+        let unread = self.ring.produced - self.consumed;
+        self.throttle_limit > 0 && unread + self.throttle_limit >= self.ring.entries
     }
 }
 
@@ -109,6 +119,8 @@ pub struct Bus {
     pub vectors: HashMap<u32, File>,
     pub eqs: BTreeMap<u32, Eq>,
     pub cqs: BTreeMap<u32, Cq>,
+    /// The adapter's IP addresses.
+    pub gids: Vec<Ipv6Addr>,
     /// RoCE frames on their way out.
     pub outbox: VecDeque<Vec<u8>>,
     /// When the earliest timer is due.
@@ -178,7 +190,19 @@ impl Bus {
         let Some(cq) = self.cqs.get_mut(&id) else { return };
         if cq.armed_at.take_if(|index| *index < cq.ring.produced).is_some() {
             let eq = cq.eq;
-            self.post_event(eq, event::COMPLETION, &id.to_le_bytes());
+            self.post_completion_event(eq, id);
+        }
+    }
+
+    fn post_completion_event(&mut self, id: u32, cq: u32) {
+        let Some(eq) = self.eqs.get(&id) else { return };
+        if !(eq.is_nearly_full() || (eq.rdma && self.settings.throttle == 1)) {
+            return self.post_event(id, event::COMPLETION, &cq.to_le_bytes());
+        }
+        self.report.counters.throttled += 1;
+        // A throttle event that has not been written yet stands for this completion too.
+        if eq.backlog.back().is_none_or(|(kind, _)| *kind != event::THROTTLE) {
+            self.post_event(id, event::THROTTLE, &[]);
         }
     }
 
@@ -204,5 +228,24 @@ impl Bus {
         cq.armed_at = Some(cq.armed_at.map_or(wanted, |earlier| earlier.min(wanted)));
         self.notify(id);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_eq_that_is_nearly_full_is_throttled() {
+        let mut bus = Bus::default();
+        bus.memory.map(0, vm_memory::MmapRegion::new(0x1000).unwrap(), true);
+        bus.eqs.insert(1, Eq { throttle_limit: 8, ..Eq::new(Region::page(0), 0, RDMA_PAGE, true) });
+        (0..300).for_each(|cq| bus.post_completion_event(1, cq));
+        let mut ring = [0; 0x1000];
+        bus.memory.read(0, &mut ring).unwrap();
+        let kinds = Vec::from_iter(ring.chunks(EQE_SIZE as usize).map(|entry| entry[12]));
+        assert_eq!(kinds, [&[event::COMPLETION; 248][..], &[event::THROTTLE; 8]].concat());
+        assert_eq!(bus.eqs[&1].backlog, [(event::THROTTLE, [0; 12])]);
+        assert_eq!(bus.report.counters.throttled, 52);
     }
 }

@@ -226,6 +226,15 @@ impl Device {
 
         let mut reply = [&request[16..REQUEST_HEADER], &words(&[status, 0]), &body].concat();
         put(&mut reply, 10, &request[10..12]);
+        // mana.ko checks the echo in the replies to its Ethernet commands, and in no others.
+        if !command.is_ethernet() {
+            let settings = &self.bus.settings;
+            for (at, echoes) in [(4, settings.echo_type), (20, settings.echo_activity)] {
+                if echoes == 0 {
+                    put(&mut reply, at, &[0; 4]);
+                }
+            }
+        }
         reply.resize(request.le32(28).clamp(REPLY_HEADER as u32, LARGEST_MESSAGE) as usize, 0);
         let Some(channel) = &mut self.channel else { return };
         let mut due = Instant::now();

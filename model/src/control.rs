@@ -12,12 +12,13 @@ use crate::bus::{RDMA_PAGE, event};
 use crate::bytes::Fields;
 use crate::channel::{Channel, Effect, Fault, STATUS_FAILED};
 use crate::commands;
-use crate::device::Device;
+use crate::device::{Device, GSI_QKEY, GSI_QPN};
 use crate::qp::{Qp, Side};
 use crate::report::require;
+use crate::roce::{Operation, Packet, Path, Seq};
 use crate::settings::number;
 
-const USAGE: [&str; 20] = [
+const USAGE: [&str; 21] = [
     "counters",
     "objects",
     "qps | cqs | eqs",
@@ -36,7 +37,8 @@ const USAGE: [&str; 20] = [
     "fault COMMAND|any N[+] patch OFFSET HEX | resize BYTES",
     "fault clear",
     "cqe CQ QUEUE sq|rq HEX [TIMES]",
-    "event EQ TYPE HEX",
+    "event EQ TYPE HEX [TIMES]",
+    "datagram BYTES [TIMES]",
     "noise SEED COUNT",
 ];
 
@@ -155,12 +157,9 @@ impl Device {
             ["timeout", ms] => {
                 self.announce(event::RECONFIGURE, (1 << 24) | below(ms, 1 << 24)?)?
             }
-            ["service", "suspend"] => self.announce(event::SERVICE, 1 << 28)?,
+            ["service", "suspend"] => self.with_channel()?.request_suspend(),
             ["service", "resume"] => self.announce(event::SERVICE, 2 << 28)?,
-            ["service", "reset"] => {
-                self.announce(event::RESET_REQUEST, 0)?;
-                self.bus.resetting = true;
-            }
+            ["service", "reset"] => self.with_channel()?.request_reset(),
             ["noise", seed, count] => self.make_noise(number(seed)?, below(count, 1 << 20)?)?,
             ["cqe", cq, queue, side, data] => self.act(&["cqe", cq, queue, side, data, "1"])?,
             ["cqe", cq, queue, side @ ("sq" | "rq"), data, times] => {
@@ -172,20 +171,48 @@ impl Device {
                     self.bus.post_cqe(cq, below(queue, 1 << 24)?, side == "sq", &data);
                 }
             }
-            ["event", eq, kind, data] => {
-                let eq = number(eq)?;
+            ["event", eq, kind, data] => self.act(&["event", eq, kind, data, "1"])?,
+            ["event", eq, kind, data, times] => {
+                let (eq, kind, data) = (number(eq)?, below(kind, 256)? as u8, bytes(data, 12)?);
                 require!(self.bus.eqs.contains_key(&eq), "there is no such EQ");
-                self.bus.post_event(eq, below(kind, 256)? as u8, &bytes(data, 12)?);
+                (0..below(times, 1 << 20)?).for_each(|_| self.bus.post_event(eq, kind, &data));
+            }
+            ["datagram", size] => self.act(&["datagram", size, "1"])?,
+            ["datagram", size, times] => {
+                let frame = self.datagram_for_gsi(below(size, 4097)? as usize)?;
+                (0..below(times, 1 << 20)?).for_each(|_| self.receive_from_link(frame.clone()));
             }
             _ => return Err(usage()),
         }
         Ok(())
     }
 
-    fn announce(&mut self, kind: u8, word: u32) -> Result<(), String> {
+    fn with_channel(&mut self) -> Result<&mut Self, String> {
         require!(self.channel.is_some(), "mana.ko has not set up the command channel");
-        self.channel_event(kind, word);
+        Ok(self)
+    }
+
+    fn announce(&mut self, kind: u8, word: u32) -> Result<(), String> {
+        self.with_channel()?.channel_event(kind, word);
         Ok(())
+    }
+
+    /// A frame with `size` bytes of zeros for QP1 of the first port.
+    fn datagram_for_gsi(&self, size: usize) -> Result<Vec<u8>, String> {
+        let address = *self.bus.gids.first().ok_or("the adapter has no address")?;
+        let path = Path {
+            source_mac: [2, 0, 0, 0, 0, 0xff],
+            destination_mac: self.objects.ethernet.vports[0].mac,
+            source: address,
+            destination: address,
+            source_port: 0xc000,
+            hop_limit: 64,
+            dscp: 0,
+            flow_label: 0,
+        };
+        let mut packet = Packet::new(Operation::Datagram, GSI_QPN, Seq::new(0));
+        (packet.key, packet.source_qpn, packet.payload) = (GSI_QKEY, GSI_QPN, vec![0; size]);
+        Ok(packet.encode(&path))
     }
 
     /// Counts the live objects. mana.ko holds a DMA region only while it makes a queue.
@@ -198,7 +225,7 @@ impl Device {
         let windows = objects.mrs.values().filter(|mr| mr.window).count();
         let rdma = [
             ("adapter", adapter.iter().count()),
-            ("gid", adapter.map_or(0, |adapter| adapter.gids.len())),
+            ("gid", self.bus.gids.len()),
             ("mac", adapter.map_or(0, |adapter| adapter.macs.len())),
             ("eq", eqs),
             ("wq", wqs),
@@ -236,6 +263,7 @@ mod tests {
             ("fault any 1 patch 32 xyz", "not hex"),
             ("qp-error 16 5", "no such QP"),
             ("cqe 1 16 sq 00", "no such CQ"),
+            ("datagram 257", "no address"),
             ("noise 1 10", "no RC or UD QP"),
             ("service reset", "has not set up"),
         ] {

@@ -2,11 +2,10 @@
 //! The device as a whole: its objects, and where doorbells, frames and timers go.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
-use std::net::Ipv6Addr;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use crate::bus::{Bus, CHANNEL_PAGE, RDMA_PAGE};
+use crate::bus::{Bus, CHANNEL_PAGE, RDMA_PAGE, event};
 use crate::bytes::{Fields, bit, bits};
 use crate::channel::{Channel, Fault, Trace};
 use crate::ethernet::Ethernet;
@@ -22,6 +21,10 @@ use crate::settings::{CQ_IDS, DOORBELL_PAGES};
 
 /// The QPN of every port's GSI QP on the wire, and the RQ id of the first port's.
 pub const GSI_QPN: u32 = 1;
+pub const GSI_QKEY: u32 = 0x8001_0000;
+
+/// How long an impatient host waits for the adapter to go, before it resets the function.
+const HOST_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Pd {
     pub id: u32,
@@ -40,7 +43,6 @@ pub struct Adapter {
     pub features: u32,
     pub eq: u32,
     pub error_cqes: bool,
-    pub gids: Vec<Ipv6Addr>,
     pub macs: Vec<Mac>,
 }
 
@@ -59,6 +61,8 @@ pub struct Objects {
     /// The features last reported to the driver.
     pub features: u32,
     pub adapter: Option<Adapter>,
+    /// When an impatient host will ask for a reset.
+    pub suspend_deadline: Option<Instant>,
     pub pages: BTreeSet<u32>,
     pub regions: HashMap<u64, Region>,
     pub pds: HashMap<u64, Pd>,
@@ -84,6 +88,7 @@ impl Objects {
             registered: HashMap::new(),
             features: 0,
             adapter: None,
+            suspend_deadline: None,
             pages: BTreeSet::new(),
             regions: HashMap::new(),
             pds: HashMap::new(),
@@ -149,10 +154,23 @@ impl Device {
         self.channel = None;
         self.objects = Objects::new(self.mac, self.bus.settings.ports);
         self.bus.keys = Default::default();
+        self.bus.gids.clear();
         self.bus.eqs.clear();
         self.bus.cqs.clear();
         self.bus.resetting = false;
         self.inbox.clear();
+    }
+
+    pub fn request_suspend(&mut self) {
+        self.channel_event(event::SERVICE, 1 << 28);
+        if self.bus.settings.impatient_host == 1 && self.objects.adapter.is_some() {
+            self.bus.wake_at(*self.objects.suspend_deadline.insert(Instant::now() + HOST_PATIENCE));
+        }
+    }
+
+    pub fn request_reset(&mut self) {
+        self.channel_event(event::RESET_REQUEST, 0);
+        self.bus.resetting = true;
     }
 
     /// The memory that the RDMA driver's objects give access to, but for what consumers register.
@@ -286,7 +304,7 @@ impl Device {
         if let (Some(adapter), Some((layout, to))) =
             (&self.objects.adapter, roce::destination(&frame))
         {
-            if adapter.macs.contains(&mac) && adapter.gids.contains(&to) {
+            if adapter.macs.contains(&mac) && self.bus.gids.contains(&to) {
                 return self.inbox.push_back((frame, layout));
             }
         }
@@ -300,8 +318,7 @@ impl Device {
 
     fn send_roce(&mut self, frame: Vec<u8>) {
         let source = Layout::of(&frame).map(|layout| roce::address(&frame, &layout, 0));
-        let adapter = self.objects.adapter.as_ref();
-        if !adapter.zip(source).is_some_and(|(adapter, from)| adapter.gids.contains(&from)) {
+        if !source.is_some_and(|from| self.bus.gids.contains(&from)) {
             self.bus.report.counters.unknown_sources += 1;
             return;
         }
@@ -353,6 +370,10 @@ impl Device {
 
     pub fn expire_timers(&mut self, now: Instant) {
         self.send_replies();
+        if self.objects.suspend_deadline.take_if(|deadline| *deadline <= now).is_some() {
+            self.request_reset();
+        }
+        self.objects.suspend_deadline.inspect(|deadline| self.bus.wake_at(*deadline));
         if self.engine_runs() {
             self.objects.qps.values_mut().for_each(|qp| qp.expire(&mut self.bus, now));
         }

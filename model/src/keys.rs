@@ -14,6 +14,14 @@ pub const LOCAL_WRITE: u32 = 1 << 1;
 pub const REMOTE_READ: u32 = 1 << 2;
 pub const REMOTE_WRITE: u32 = 1 << 3;
 
+/// With `separate_rkeys`, the bit that an MR's rkey has and its lkey lacks.
+pub const RKEY_BIT: u32 = 1 << 31;
+
+/// The entry that a key names.
+pub fn index(key: u32) -> u32 {
+    (key & !RKEY_BIT) >> 8
+}
+
 pub enum Backing {
     /// Any bus address.
     Physical,
@@ -37,6 +45,8 @@ pub struct Entry {
     pub backing: Backing,
     /// The pages reserved, if this is a fast MR.
     pub fast_pages: Option<u32>,
+    /// [`RKEY_BIT`] if remote access needs it, and else 0.
+    pub rkey_bit: u32,
 }
 
 /// Why an access was not made.
@@ -60,7 +70,7 @@ impl Default for Keys {
         Self {
             entries: HashMap::new(),
             device_memory: HashMap::new(),
-            indices: Ids::new(1..1 << 24),
+            indices: Ids::new(1..1 << 23),
             last_tag: 0,
         }
     }
@@ -70,7 +80,8 @@ impl Keys {
     pub fn add(&mut self, pd: u32, rights: u32, backing: Backing, reuse: bool) -> Option<u32> {
         let index = self.indices.take(reuse)?;
         self.last_tag = self.last_tag.wrapping_add(1);
-        let entry = Entry { tag: self.last_tag, pd, rights, backing, fast_pages: None };
+        let entry =
+            Entry { tag: self.last_tag, pd, rights, backing, fast_pages: None, rkey_bit: 0 };
         self.entries.insert(index, entry);
         Some((index << 8) | u32::from(self.last_tag))
     }
@@ -84,8 +95,12 @@ impl Keys {
         if sge.length == 0 {
             return Ok(());
         }
-        let entry = self.entries.get(&(sge.key >> 8)).ok_or(Denied::Key)?;
+        let entry = self.entries.get(&index(sge.key)).ok_or(Denied::Key)?;
+        let is_remote = right & (REMOTE_READ | REMOTE_WRITE) != 0;
         let (start, length) = match &entry.backing {
+            _ if sge.key & RKEY_BIT != u32::from(is_remote) * entry.rkey_bit => {
+                return Err(Denied::Key);
+            }
             _ if entry.tag != sge.key as u8 || entry.pd != pd => return Err(Denied::Key),
             Backing::Nothing => return Err(Denied::Key),
             _ if entry.rights & right == 0 => return Err(Denied::Rights),
@@ -134,7 +149,7 @@ impl Bus {
         for (sge, place) in parts(list, skip, length) {
             self.keys.check(pd, right, sge)?;
             let part = &mut data[place];
-            let result = match &self.keys.entries[&(sge.key >> 8)].backing {
+            let result = match &self.keys.entries[&index(sge.key)].backing {
                 Backing::Pages { start, region } => {
                     region.read(&self.memory, sge.address - start, part)
                 }
@@ -161,7 +176,7 @@ impl Bus {
         for (sge, place) in parts(list, skip, data.len()) {
             self.keys.check(pd, right, sge)?;
             let part = &data[place];
-            let result = match &self.keys.entries[&(sge.key >> 8)].backing {
+            let result = match &self.keys.entries[&index(sge.key)].backing {
                 Backing::Pages { start, region } => {
                     region.write(&self.memory, sge.address - start, part)
                 }

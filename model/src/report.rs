@@ -19,6 +19,7 @@ pub struct Counters {
     pub other_doorbells: u64,
     pub interrupts: u64,
     pub other_interrupts: u64,
+    pub throttled: u64,
     pub cqes: u64,
     pub ignored_arms: u64,
     pub qp_errors: u64,

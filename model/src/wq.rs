@@ -78,8 +78,8 @@ impl Wq {
         Self { id, is_send, region, size, head: 0, tail: 0, released: 0 }
     }
 
-    pub fn reset(&mut self) {
-        (self.head, self.tail, self.released) = (0, 0, 0);
+    pub fn restart_at(&mut self, position: u32) {
+        (self.head, self.tail, self.released) = (position, position, position);
     }
 
     pub fn ring(&mut self, tail: u32) -> Result<(), String> {

@@ -4,7 +4,7 @@
 use std::net::Ipv6Addr;
 
 use super::*;
-use crate::bus::{Cq, RDMA_PAGE, event};
+use crate::bus::{CQE_SIZE, Cq, RDMA_PAGE, event};
 use crate::bytes::{quads, words};
 use crate::device::Adapter;
 use crate::settings::{CQ_IDS, feature};
@@ -38,7 +38,7 @@ impl Device {
 pub fn query(device: &mut Device, _: &Request) -> Outcome {
     let s = &device.bus.settings;
     device.objects.features = s.features;
-    let (sq_size, rq_size) = (512 * s.max_qp_wr, 256 * s.max_qp_wr);
+    let (sq_size, rq_size) = (s.max_qp_wr.saturating_mul(512), s.max_qp_wr.saturating_mul(256));
     let ids = [0xff_ffff, 0xff_ffff, CQ_IDS - 1];
     let counts = [s.max_qp, s.max_cq, s.max_mr, s.max_pd, s.max_rd_atomic, s.max_rd_atomic];
     let windows_and_srqs = [s.max_mr, 0];
@@ -53,15 +53,16 @@ pub fn create(device: &mut Device, request: &Request) -> Outcome {
     require!(wanted & !offered == 0, "features {wanted:#x} were not offered");
     require!(device.bus.eqs.get(&eq).is_some_and(|eq| eq.page == RDMA_PAGE), "no EQ {eq}");
     unused(device.objects.adapter.is_none(), "there is an adapter already")?;
-    let (handle, error_cqes, gids, macs) = (device.new_handle(), wanted != 0, vec![], vec![]);
-    device.objects.adapter = Some(Adapter { handle, features, eq, error_cqes, gids, macs });
+    let (handle, error_cqes, macs) = (device.new_handle(), wanted != 0, vec![]);
+    device.objects.adapter = Some(Adapter { handle, features, eq, error_cqes, macs });
     reply(quads(&[handle]))
 }
 
 /// Takes with it the QPs and CQs that were left, so that a driver can be loaded again.
 pub fn destroy(device: &mut Device, request: &Request) -> Outcome {
     device.adapter(request)?;
-    device.objects.adapter = None;
+    (device.objects.adapter, device.objects.suspend_deadline) = (None, None);
+    device.bus.gids.clear();
     let empty = device.objects.qps.is_empty() && device.objects.cqs.is_empty();
     while let Some((&handle, _)) = device.objects.qps.first_key_value() {
         device.remove_qp(handle);
@@ -97,7 +98,13 @@ pub fn gid(bytes: &[u8], kind: u32) -> Result<Ipv6Addr, Failure> {
 
 pub fn configure_gid(device: &mut Device, request: &Request) -> Outcome {
     let address = gid(&request.body[16..], request.body.le32(12))?;
-    configure(&mut device.adapter(request)?.gids, request, address)
+    device.adapter(request)?;
+    let bus = &mut device.bus;
+    let is_repeated = request.body.le32(8) == 1 && bus.gids.contains(&address);
+    if is_repeated && bus.settings.counts_addresses == 0 {
+        return done();
+    }
+    configure(&mut bus.gids, request, address)
 }
 
 pub fn configure_mac(device: &mut Device, request: &Request) -> Outcome {
@@ -110,6 +117,9 @@ pub fn create_cq(device: &mut Device, request: &Request) -> Outcome {
     device.check_page(page)?;
     require!(device.bus.eqs.get(&eq).is_some_and(|eq| eq.page == RDMA_PAGE), "no EQ {eq}");
     device.check_rings(&[region], 0)?;
+    let (entries, settings) = (device.region(region)?.length / CQE_SIZE, &device.bus.settings);
+    // mana_ib reports max_qp_wr as its max_cqe.
+    allow(settings.small_cqs == 0 || entries <= settings.max_qp_wr.into(), "the CQ is too large")?;
     allow(device.objects.cqs.len() < device.bus.settings.max_cq as usize, "max_cq")?;
     let (reuse, handle) = (device.reuse_ids(), device.new_handle());
     let id = available(device.objects.cq_ids.take(reuse))?;

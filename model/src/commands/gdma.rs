@@ -74,7 +74,8 @@ pub fn create_eq(device: &mut Device, request: &Request) -> Outcome {
     let reuse = device.reuse_ids();
     let id = available(device.objects.eq_ids.take(reuse))?;
     let rdma = page == RDMA_PAGE || device.objects.ethernet.configured_for_process;
-    let eq = Eq::new(device.consume(region), vector, page, rdma);
+    let mut eq = Eq::new(device.consume(region), vector, page, rdma);
+    eq.throttle_limit = 1 << body.le32(32).min(31);
     device.bus.eqs.insert(id, eq);
     reply(words(&[id]))
 }

@@ -4,7 +4,7 @@
 use super::*;
 use crate::bytes::{bit, quads, words};
 use crate::device::{Mr, Pd};
-use crate::keys::{Backing, LOCAL_READ, LOCAL_WRITE};
+use crate::keys::{self, Backing, LOCAL_READ, LOCAL_WRITE};
 use crate::settings::feature;
 
 const MORE_PAGES: u32 = 0x105;
@@ -145,17 +145,13 @@ pub fn create_mr(device: &mut Device, request: &Request) -> Outcome {
     };
     let (reuse, handle) = (device.reuse_ids(), device.new_handle());
     let key = available(device.bus.keys.add(id, rights, backing, reuse))?;
-    if kind == FAST {
-        device
-            .bus
-            .keys
-            .entries
-            .entry(key >> 8)
-            .and_modify(|mr| mr.fast_pages = Some(body.le32(20)));
-    }
+    let rkey_bit = device.bus.settings.separate_rkeys * keys::RKEY_BIT;
+    device.bus.keys.entries.entry(keys::index(key)).and_modify(|mr| {
+        (mr.fast_pages, mr.rkey_bit) = ((kind == FAST).then(|| body.le32(20)), rkey_bit);
+    });
     device.objects.mrs.insert(handle, Mr { key, pd, window: kind >= WINDOW_1 });
     device.objects.pds.entry(pd).and_modify(|pd| pd.users += 1);
-    reply([quads(&[handle]), words(&[key, key])].concat())
+    reply([quads(&[handle]), words(&[key, key | rkey_bit])].concat())
 }
 
 pub fn destroy_mr(device: &mut Device, request: &Request) -> Outcome {

@@ -180,6 +180,10 @@ fn fields(layout: &str) -> impl Iterator<Item = (char, usize)> + Clone {
 }
 
 impl Command {
+    pub fn is_ethernet(&self) -> bool {
+        self.devices == ETH
+    }
+
     /// Cuts a body into its fields, each with its letter and offset. `None` if it does not fit.
     fn split<'a>(&self, body: &'a [u8]) -> Option<Vec<(char, usize, &'a [u8])>> {
         let layout = match self.name {

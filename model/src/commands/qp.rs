@@ -235,7 +235,7 @@ fn path(device: &mut Device, request: &Request) -> Result<Path, Failure> {
     let ours = device.objects.ethernet.vports.iter().any(|vport| vport.mac == path.source_mac);
     require!(ours, "no port has the address {:02x?}", path.source_mac);
     allow(adapter::gid(&av[16..], av[45].into()).is_ok(), "the two addresses' families differ")?;
-    allow(device.adapter(request)?.gids.contains(&path.source), "the source is not a GID")?;
+    allow(device.bus.gids.contains(&path.source), "the source is not a GID")?;
     Ok(path)
 }
 
@@ -302,6 +302,9 @@ pub fn modify(device: &mut Device, request: &Request) -> Outcome {
     qp.attributes = changed(qp.attributes.clone(), body, device.bus.settings.max_rd_atomic)?;
     qp.attributes.path = path.or(qp.attributes.path.take());
     let psn = |number, at| given(number).then(|| Seq::new(body.le32(at)));
+    if state == Reset {
+        qp.reset(connected || device.bus.settings.reset_rewinds_ud == 1);
+    }
     qp.enter(state, psn(mask::RQ_PSN, 32), psn(mask::SQ_PSN, 36));
     if state == Error {
         qp.disable(&mut device.bus);

@@ -6,14 +6,13 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use super::{Kind, Qp, Side, State, cqe, vendor};
 use crate::bus::Bus;
 use crate::bytes::{Fields, bit, bits, is_zero};
-use crate::device::GSI_QPN;
+use crate::device::{GSI_QKEY, GSI_QPN};
 use crate::keys::{LOCAL_READ, LOCAL_WRITE};
 use crate::net::Mac;
 use crate::report::require;
 use crate::roce::{Extra, Operation, Packet, Path};
 use crate::wq::{Wqe, total};
 
-const GSI_QKEY: u32 = 0x8001_0000;
 const ADDRESS_VECTOR: usize = 48;
 const GRH: usize = 40;
 
@@ -81,6 +80,10 @@ impl Qp {
 
     fn send_datagram(&self, bus: &mut Bus, wqe: &Wqe) -> Result<(), u32> {
         check(wqe).map_err(|text| self.malformed(bus, &text))?;
+        // The address vector is one more.
+        if wqe.list.len() > 3 && bus.settings.two_ud_sges == 1 {
+            return Err(vendor::MALFORMED_SEND);
+        }
         let length = total(&wqe.list) as usize;
         if length - ADDRESS_VECTOR > wqe.data_unit() as usize {
             return Err(vendor::SEND_LENGTH);
@@ -98,6 +101,10 @@ impl Qp {
             (packet.extra, packet.extra_word) = (Extra::Immediate, wqe.oob[3]);
         }
         let path = path(&av, self.setup.mac).map_err(|text| self.malformed(bus, &text))?;
+        if !bus.gids.contains(&path.source) {
+            bus.report.counters.unknown_sources += 1;
+            return Err(vendor::UNKNOWN_SOURCE);
+        }
         bus.outbox.push_back(packet.encode(&path));
         if wqe.signalled() || bus.settings.unsignalled_ud_cqes == 1 {
             bus.post_cqe(self.setup.send_cq, self.sq.id, true, &[cqe::UD, wqe.position]);

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use super::{Qp, Side, cqe, vendor};
 use crate::bus::Bus;
 use crate::bytes::{Fields, bits, is_zero};
-use crate::keys::{Backing, Entry, Keys, LOCAL_READ};
+use crate::keys::{Backing, Entry, Keys, LOCAL_READ, index};
 use crate::memory::Region;
 use crate::report::require;
 use crate::roce::Seq;
@@ -58,7 +58,7 @@ impl From<String> for Error {
 }
 
 fn fast_mr(keys: &mut Keys, pd: u32, key: u32) -> Result<&mut Entry, u32> {
-    match keys.entries.get_mut(&(key >> 8)) {
+    match keys.entries.get_mut(&index(key)) {
         None => Err(vendor::KEY_INDEX),
         Some(entry) if entry.pd != pd => Err(vendor::KEY_PD),
         Some(entry) if entry.fast_pages.is_none() => Err(vendor::KEY_RIGHTS),
@@ -66,10 +66,13 @@ fn fast_mr(keys: &mut Keys, pd: u32, key: u32) -> Result<&mut Entry, u32> {
     }
 }
 
-pub fn invalidate(keys: &mut Keys, pd: u32, key: u32) -> Result<(), u32> {
-    let entry = fast_mr(keys, pd, key)?;
+pub fn invalidate(bus: &mut Bus, pd: u32, key: u32) -> Result<(), u32> {
+    let entry = fast_mr(&mut bus.keys, pd, key)?;
     if entry.tag != key as u8 {
         return Err(vendor::KEY_TAG);
+    }
+    if matches!(entry.backing, Backing::Nothing) && bus.settings.strict_invalidate == 1 {
+        return Err(vendor::KEY_STATE);
     }
     entry.backing = Backing::Nothing;
     Ok(())
@@ -168,7 +171,7 @@ impl Qp {
             }
             let result = match wqe.kind() {
                 REGISTER => register(bus, self.setup.pd, wqe),
-                _ => invalidate(&mut bus.keys, self.setup.pd, wqe.oob[2]).map_err(Error::Vendor),
+                _ => invalidate(bus, self.setup.pd, wqe.oob[2]).map_err(Error::Vendor),
             };
             match result {
                 Ok(()) => {}

@@ -48,6 +48,7 @@ mod vendor {
     pub const RETRIES: u32 = 0x1c6;
     pub const NOT_EMPTY_ON_DISABLE: u32 = 0x1c7;
     pub const MALFORMED_SEND: u32 = 0x211;
+    pub const UNKNOWN_SOURCE: u32 = 0x214;
     pub const SEND_LENGTH: u32 = 0x216;
     pub const KEY_INDEX: u32 = 0x221;
     pub const KEY_TAG: u32 = 0x222;
@@ -186,13 +187,17 @@ impl Qp {
         })
     }
 
+    /// Forgets all requests. The rings go back to position 0, or else stay where the driver is.
+    pub fn reset(&mut self, rewinds: bool) {
+        let queues = [&mut self.sq, &mut self.rq].into_iter();
+        for wq in queues.chain(&mut self.mmq).chain(&mut self.reads) {
+            wq.restart_at(if rewinds { 0 } else { wq.tail });
+        }
+        (self.attributes, self.requester, self.responder, self.management) = Default::default();
+    }
+
     pub fn enter(&mut self, state: State, receive_psn: Option<Seq>, send_psn: Option<Seq>) {
         self.state = state;
-        if state == State::Reset {
-            let queues = [&mut self.sq, &mut self.rq].into_iter();
-            queues.chain(&mut self.mmq).chain(&mut self.reads).for_each(Wq::reset);
-            (self.attributes, self.requester, self.responder, self.management) = Default::default();
-        }
         if let Some(psn) = receive_psn {
             self.responder.expected = psn;
         }
@@ -249,7 +254,7 @@ impl Qp {
         require!(arm == 1, "bits 24 to 31 must hold 1");
         bus.report.counters.doorbells_psn += 1;
         // Linux and rdma-core both write the first PSN as they got it, without masking it.
-        self.requester.armed = Some(Seq::new(psn));
+        self.requester.arm(bus, Seq::new(psn));
         Ok(())
     }
 
@@ -307,7 +312,9 @@ impl Qp {
     }
 
     pub fn fatal(&mut self, bus: &mut Bus) {
-        self.state = State::Error;
+        if bus.settings.runs_after_fatal_event == 0 {
+            self.state = State::Error;
+        }
         bus.post_event(self.setup.eq, event::QP_FATAL, &self.rq.id.to_le_bytes());
     }
 

@@ -16,6 +16,7 @@ pub struct Request {
     pub extra: Extra,
     pub extra_word: u32,
     pub solicited: bool,
+    pub signalled: bool,
     /// The position of a UC request that must have a CQE.
     pub reported_at: Option<u32>,
     pub ssn: Seq,
@@ -136,6 +137,7 @@ impl Qp {
             extra,
             extra_word,
             solicited: wqe.solicited(),
+            signalled: wqe.signalled(),
             reported_at: (self.setup.kind == Kind::Uc && wqe.signalled()).then_some(wqe.position),
             ssn,
             psn,

@@ -16,6 +16,7 @@ const ACK_INTERVAL: u32 = 32;
 const RETRY_FOR_EVER: u32 = 7;
 /// An emulated peer takes at least this long to post a receive.
 const SHORTEST_RNR_WAIT: Duration = Duration::from_millis(2);
+const LATE_DOORBELL: Duration = Duration::from_micros(300);
 
 #[derive(Default)]
 pub struct Requester {
@@ -24,7 +25,9 @@ pub struct Requester {
     pub queue: VecDeque<Request>,
     /// The error of the WQE after those in the queue.
     pub then_fail: Option<u32>,
-    pub armed: Option<Seq>,
+    armed: Option<Seq>,
+    /// A PSN doorbell that has not taken effect, and when it will.
+    late_arm: Option<(Seq, Instant)>,
     pub unacknowledged: Seq,
     /// The next packet to send, and the index of its request.
     next: Seq,
@@ -48,6 +51,14 @@ impl Requester {
 
     pub fn oldest_ssn(&self) -> Seq {
         self.queue.front().map_or(self.expected.ssn, |request| request.ssn)
+    }
+
+    pub fn arm(&mut self, bus: &mut Bus, psn: Seq) {
+        if bus.settings.late_psn_doorbell == 1 {
+            bus.wake_at(self.late_arm.insert((psn, Instant::now() + LATE_DOORBELL)).1);
+        } else {
+            (self.armed, self.late_arm) = (Some(psn), None);
+        }
     }
 
     fn rewind(&mut self) {
@@ -136,7 +147,13 @@ impl Qp {
                 })
                 .map_err(|denied| denied.code(vendor::GATHER))?;
         }
-        packet.ack_request = packet.last || requester.probing || (index + 1) % ACK_INTERVAL == 0;
+        let is_repeated = packet.psn.since(requester.unsent) < 0;
+        let is_awaited = request.signalled || is_repeated || bus.settings.lazy_acks == 0;
+        let fills_window = requester.next.since(requester.unacknowledged) + 1 >= WINDOW;
+        packet.ack_request = (packet.last && is_awaited)
+            || (fills_window && bus.settings.lazy_acks == 1)
+            || requester.probing
+            || (index + 1) % ACK_INTERVAL == 0;
         if packet.last {
             (packet.extra, packet.extra_word) = (request.extra, request.extra_word);
             let is_received = request.operation == Operation::Send || request.extra != Extra::None;
@@ -146,7 +163,7 @@ impl Qp {
         } else {
             requester.next = requester.next.plus(1);
         }
-        if packet.psn.since(requester.unsent) < 0 {
+        if is_repeated {
             bus.report.counters.retransmits += 1;
         } else {
             requester.unsent = requester.next;
@@ -209,6 +226,13 @@ impl Qp {
         if !self.acknowledge(bus, packet.psn.plus(is_ack.into())) || is_ack {
             return;
         }
+        let is_retried =
+            packet.operation == Operation::Acknowledge && (0x20..=0x60).contains(&packet.syndrome);
+        // rdma-core does not arm again after such a CQE, so the request stands.
+        if is_retried && self.requester.armed.is_some() && bus.settings.nak_cqes == 1 {
+            let words = [cqe::ACKNOWLEDGED, u32::from(packet.syndrome) << 24, packet.psn.get()];
+            bus.post_cqe(self.setup.send_cq, self.rq.id | 1, false, &words);
+        }
         match packet.syndrome {
             _ if packet.operation == Operation::ReadResponse => self.receive_read_data(bus, packet),
             0x20..=0x3f => self.wait_for_receiver(bus, rnr_wait(packet.syndrome & 31)),
@@ -263,6 +287,11 @@ impl Qp {
     }
 
     pub fn expire(&mut self, bus: &mut Bus, now: Instant) {
+        if let Some((psn, _)) = self.requester.late_arm.take_if(|(_, due)| *due <= now) {
+            self.requester.armed = Some(psn);
+            self.advance(bus);
+        }
+        self.requester.late_arm.inspect(|(_, due)| bus.wake_at(*due));
         match self.requester.deadline.filter(|_| self.state == State::Rts) {
             None => return,
             Some(deadline) if deadline > now => return bus.wake_at(deadline),

@@ -184,7 +184,7 @@ impl Qp {
                 Extra::None => cqe::SEND,
                 Extra::Immediate => cqe::SEND_IMMEDIATE,
                 Extra::Invalidate => {
-                    management::invalidate(&mut bus.keys, self.setup.pd, packet.extra_word)
+                    management::invalidate(bus, self.setup.pd, packet.extra_word)
                         .map_err(|_| no_access(Denied::Key))?;
                     cqe::SEND_INVALIDATE
                 }
