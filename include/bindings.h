@@ -8,6 +8,8 @@
 #define MANA_RDMA_BINDINGS_H
 
 #include <linux/dmapool.h>
+#include <linux/ethtool.h>
+#include <linux/highmem.h>
 #include <net/mana/gdma.h>
 #include <net/mana/hw_channel.h>
 #include <net/mana/mana_auxiliary.h>
@@ -45,6 +47,13 @@ struct ib_umem *rdma_helper_umem_get(struct ib_device *device, unsigned long add
 unsigned long rdma_helper_umem_offset(struct ib_umem *umem, unsigned long page_size);
 void rdma_helper_umem_iter_start(struct ib_block_iter *iter, struct ib_umem *umem,
 				 unsigned long page_size);
+size_t rdma_helper_umem_get_pages(struct ib_umem *umem, struct page **pages, size_t room);
+void rdma_helper_put_page(struct page *page);
+void rdma_helper_read_page(void *to, struct page *page, size_t offset, size_t length);
+
+struct workqueue_struct *rdma_helper_alloc_workqueue(const char *name);
+void rdma_helper_init_work(struct delayed_work *work, work_func_t run, const char *name,
+			   struct lock_class_key *key);
 
 #ifdef MANA_RDMA_KUNIT
 u32 rdma_helper_inc_rkey(u32 key);
@@ -56,18 +65,23 @@ enum rdma_network_type rdma_helper_gid_network(const struct ib_gid_attr *attr);
 
 enum ib_mtu rdma_helper_netdev_mtu(const struct net_device *netdev, bool roce);
 bool rdma_helper_netdev_is_up(const struct net_device *netdev);
+u32 rdma_helper_netdev_speed(struct net_device *netdev);
 const u8 *rdma_helper_netdev_address(const struct net_device *netdev);
 struct net_device *rdma_helper_netdev_top(struct net_device *netdev);
 struct net_device *rdma_helper_netdev_of_event(void *info);
 int rdma_helper_notifier_error(int error);
-void rdma_helper_report_bond_state(struct ib_device *device, struct net_device *netdev);
+int rdma_helper_set_netdev(struct ib_device *device, u32 port, struct net_device *netdev);
+void rdma_helper_rescan_gids(struct ib_device *device, u32 port);
+void rdma_helper_report_port_state(struct ib_device *device, u32 port, bool is_up);
 
 struct net_device *mana_helper_netdev(struct gdma_context *gc, u32 index);
 u32 mana_helper_port_count(struct gdma_context *gc);
 struct mana_port_context *mana_helper_port(struct net_device *netdev);
 u64 mana_helper_vport_handle(struct mana_port_context *port);
 u32 mana_helper_vport_offset(struct mana_port_context *port);
-u32 mana_helper_vport_eq(struct mana_port_context *port, u32 vector);
+struct gdma_queue *mana_helper_vport_eq(struct mana_port_context *port, u32 index);
+u64 mana_helper_eq_throttles(struct gdma_queue *eq);
+void mana_helper_eq_set_child(struct gdma_queue *eq, struct gdma_queue *cq);
 
 void mana_helper_trace_command(struct device *dev, const char *name, u32 status, int error);
 void mana_helper_trace_error(struct device *dev, u32 qpn, u32 vendor_error);

@@ -22,7 +22,7 @@ const ID: CqId = CqId(3);
 struct Counter(Arc<Atomic<u32>>);
 
 impl Handler for Counter {
-    fn interrupt(&self) {
+    fn interrupt(&mut self) {
         self.0.add(1, Relaxed);
     }
 }

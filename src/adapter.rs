@@ -2,35 +2,63 @@
 
 //! The RDMA engine of a PCI function.
 
-use crate::qp::{Brakes, QpTable};
-use gdma::{eq::EventQueue, memory::RoutePool, object::Object, Gdma};
-use kernel::{prelude::*, sync::Arc};
+use crate::{
+    cq::Listener,
+    port::Addresses,
+    qp::{KernelQps, QpTable},
+};
+use gdma::{
+    eq::{CompletionEq, EventQueue},
+    memory::RoutePool,
+    object::Object,
+    vector::Vector,
+    Gdma,
+};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Atomic, Arc},
+};
 use mana_hw::{
     command::adapter::{ConfigureMac, CreateAdapter, DestroyAdapter},
-    id::{AdapterHandle, EqId},
+    id::AdapterHandle,
     limits::{Feature, Limits},
 };
+use rdma::work::WorkQueue;
 
 pub(crate) struct Adapter {
     // It goes before the event queues that it uses.
     object: Object<DestroyAdapter>,
     _errors: EventQueue,
-    vectors: KVec<EventQueue>,
+    vectors: KVec<Vector<Listener>>,
     pub(crate) qps: Arc<QpTable>,
-    pub(crate) brakes: Arc<Brakes>,
+    pub(crate) kernel_qps: Arc<KernelQps>,
     pub(crate) routes: Arc<RoutePool>,
+    pub(crate) addresses: Arc<Addresses>,
+    pub(crate) workqueue: WorkQueue,
+    pub(crate) gsi_restarts: Arc<Atomic<u64>>,
 }
 
 impl Adapter {
-    /// Starts the engine on the first `ports` Ethernet ports.
-    pub(crate) fn new(gdma: &Arc<Gdma>, limits: &Limits, ports: u32) -> Result<Self> {
+    /// Starts the engine on the first `ports` Ethernet ports. Its EQs add their throttle events to
+    /// `throttles`.
+    pub(crate) fn new(
+        gdma: &Arc<Gdma>,
+        limits: &Limits,
+        ports: u32,
+        throttles: &Arc<Atomic<u64>>,
+    ) -> Result<Self> {
         let qps = QpTable::new()?;
-        let brakes = Brakes::new()?;
+        let kernel_qps = KernelQps::new()?;
         let routes = RoutePool::new(gdma)?;
+        let addresses = Addresses::new()?;
+        let workqueue = WorkQueue::for_reclaim(c"mana_rdma")?;
+        let gsi_restarts = Arc::new(Atomic::new(0), GFP_KERNEL)?;
         let errors = EventQueue::for_errors(gdma, qps.clone())?;
         let mut vectors = KVec::new();
         for vector in 0..gdma.vectors() {
-            vectors.push(EventQueue::for_completions(gdma, vector)?, GFP_KERNEL)?;
+            let eq = CompletionEq::new(gdma, vector)?;
+            let vector = Vector::new(eq, workqueue.clone(), throttles.clone())?;
+            vectors.push(vector, GFP_KERNEL)?;
         }
 
         let error_completions = limits.has(Feature::ErrorCompletions);
@@ -40,8 +68,11 @@ impl Adapter {
             _errors: errors,
             vectors,
             qps,
-            brakes,
+            kernel_qps,
             routes,
+            addresses,
+            workqueue,
+            gsi_restarts,
         };
         for port in 1..=ports {
             gdma.call(&ConfigureMac::add(
@@ -56,10 +87,7 @@ impl Adapter {
         self.object.name().adapter
     }
 
-    pub(crate) fn event_queue(&self, vector: u32) -> Result<EqId> {
-        self.vectors
-            .get(vector as usize)
-            .map(EventQueue::id)
-            .ok_or(EINVAL)
+    pub(crate) fn vector(&self, number: u32) -> Result<&Vector<Listener>> {
+        self.vectors.get(number as usize).ok_or(EINVAL)
     }
 }

@@ -8,11 +8,17 @@ use kernel::{alloc::Flags, prelude::*};
 use mana_hw::address::AddressVector;
 use rdma::ah::{self, Route};
 
-pub(crate) struct Ah(pub(crate) PooledRoute);
+pub(crate) struct Ah {
+    pub(crate) route: PooledRoute,
+    pub(crate) source: [u8; 16],
+}
 
 impl ah::Operations<Mana> for Ah {
     fn new(mana: &Mana, route: &Route, flags: Flags) -> Result<Self> {
         let vector = AddressVector::new(&port::route(route, None));
-        PooledRoute::new(&mana.adapter()?.routes, vector, flags).map(Self)
+        Ok(Self {
+            route: PooledRoute::new(&mana.adapter()?.routes, vector, flags)?,
+            source: route.source.bytes,
+        })
     }
 }

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Hardware counters. Scripts read them by the names that mana_ib gave them.
+//! Counters. Scripts read those of firmware by the names that mana_ib gave them.
 
 use crate::device::{Mana, Role};
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::atomic::Relaxed};
 use mana_hw::{
     command::adapter::{QueryDeviceCounters, QueryPortCounters},
     limits::Feature,
@@ -48,7 +48,10 @@ static PORT: [Name; 34] = [
     Name::new(c"rx_packets"),
 ];
 
-static DEVICE: [Name; 6] = [
+/// The driver's own counters, and then firmware's. A device has the first few.
+static DEVICE: [Name; 8] = [
+    Name::new(c"eq_throttle_events"),
+    Name::new(c"gsi_qp_restarts"),
     Name::new(c"sent_cnps"),
     Name::new(c"received_ecns"),
     Name::new(c"received_cnp_count"),
@@ -57,32 +60,39 @@ static DEVICE: [Name; 6] = [
     Name::new(c"rate_inc_events"),
 ];
 
-/// Where each of [`DEVICE`] is in firmware's reply, which has reserved words.
+/// Where each of firmware's device counters is in its reply, which has reserved words.
 const DEVICE_WORDS: [usize; 6] = [0, 1, 3, 4, 5, 6];
 
 impl counters::Operations for Mana {
     fn counters(&self, scope: Scope) -> &'static [Name] {
-        match scope {
-            Scope::Port if self.role() == Role::Rdma => &PORT,
-            Scope::Device if self.limits.has(Feature::DeviceCounters) => &DEVICE,
-            _ => &[],
+        match (scope, self.role()) {
+            (Scope::Port, Role::Ethernet) => &[],
+            (Scope::Port, Role::Rdma) => &PORT,
+            (Scope::Device, Role::Ethernet) => &DEVICE[..1],
+            (Scope::Device, Role::Rdma) if self.limits.has(Feature::DeviceCounters) => &DEVICE,
+            (Scope::Device, Role::Rdma) => &DEVICE[..2],
         }
     }
 
     fn read_counters(&self, scope: Scope, values: &mut [u64]) -> Result {
-        let adapter = self.adapter()?.handle();
+        let mut values = values.iter_mut();
         let mut store = |read: &[u64]| {
-            values
-                .iter_mut()
-                .zip(read)
-                .for_each(|(to, &from)| *to = from)
+            let pairs = read.iter().zip(&mut values);
+            pairs.for_each(|(&from, to)| *to = from)
         };
-        match scope {
-            Scope::Port => store(&self.gdma.call(&QueryPortCounters { adapter })?),
-            Scope::Device => {
-                let words = self.gdma.call(&QueryDeviceCounters { adapter })?;
-                store(&DEVICE_WORDS.map(|index| words[index].into()));
-            }
+        if scope == Scope::Port {
+            let adapter = self.adapter()?.handle();
+            store(&self.gdma.call(&QueryPortCounters { adapter })?);
+            return Ok(());
+        }
+        store(&[self.throttles.load(Relaxed)]);
+        if let Ok(adapter) = self.adapter() {
+            store(&[adapter.gsi_restarts.load(Relaxed)]);
+        }
+        if self.limits.has(Feature::DeviceCounters) {
+            let adapter = self.adapter()?.handle();
+            let words = self.gdma.call(&QueryDeviceCounters { adapter })?;
+            store(&DEVICE_WORDS.map(|index| words[index].into()));
         }
         Ok(())
     }

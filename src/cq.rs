@@ -3,21 +3,22 @@
 //! Completion queues.
 
 mod kernel_cq;
+mod user_cq;
 
 pub(crate) use kernel_cq::KernelCq;
 
 use crate::{
     device::{Mana, Role},
-    wq::{user_ring, IdleRing},
+    wq::{self, IdleRing},
 };
 use gdma::{
-    cq_table::{Handler, Installed},
     doorbell::KernelDoorbells,
     memory::DmaMemory,
     object::Object,
     region::Region,
+    vector::{Attached, Handler, Vector},
 };
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
     abi::{CqRequest, CqResponse},
     command::{
@@ -27,36 +28,61 @@ use mana_hw::{
     completion::CQE_SIZE,
     id::{CqHandle, CqId, DoorbellPage},
     limits::ring_size,
+    wakeup::Recheck,
 };
 use rdma::{
     cq::{self, Init},
     detail::Detail,
-    event::CqEvents,
     udata::User,
     umem::Umem,
     wc::Completions,
 };
+use user_cq::{EventedCq, Notifier};
 
 /// Who hears of the events of a completion queue.
 pub(crate) enum Listener {
-    Program(CqEvents),
+    /// A program without a completion channel.
+    Nobody,
+    Program(KBox<Notifier>),
     Kernel(KernelCq),
 }
 
 impl Handler for Listener {
-    fn interrupt(&self) {
+    fn interrupt(&mut self) {
         match self {
-            Self::Program(events) => events.completion(),
+            Self::Nobody => {}
+            Self::Program(notifier) => notifier.interrupt(),
             Self::Kernel(cq) => cq.interrupt(),
         }
+    }
+
+    fn sweep(&mut self, throttled: bool) -> Recheck {
+        match self {
+            Self::Nobody => {}
+            Self::Program(notifier) => return notifier.sweep(throttled),
+            Self::Kernel(cq) => cq.sweep(),
+        }
+        Recheck::Never
     }
 }
 
 impl Listener {
-    /// Starts listening to the queue that firmware made for a `C`.
-    pub(crate) fn install<C: Command>(self, mana: &Mana, id: CqId) -> Result<Installed<Self>> {
-        mana.cq_table
-            .install(id, self)
+    pub(crate) fn for_program(cq: Option<&Arc<EventedCq>>) -> Result<Self> {
+        Ok(match cq {
+            Some(cq) => Self::Program(KBox::new(Notifier::new(cq), GFP_KERNEL)?),
+            None => Self::Nobody,
+        })
+    }
+
+    /// Starts listening to the queue that firmware made on `vector` for a `C`.
+    pub(crate) fn attach<C: Command>(
+        self,
+        mana: &Mana,
+        vector: &Vector<Self>,
+        id: CqId,
+    ) -> Result<Attached<Self>> {
+        vector
+            .attach(&mana.cq_table, id, self)
             .map_err(|error| match error {
                 ENOMEM => ENOMEM,
                 _ => mana.gdma.bad_reply::<C>("CQ id", id.0),
@@ -68,17 +94,17 @@ impl Listener {
 pub(crate) struct EthernetCq {
     pub(crate) ring: IdleRing,
     pub(crate) vector: u32,
-    pub(crate) events: CqEvents,
+    pub(crate) evented: Option<Arc<EventedCq>>,
 }
 
 // A listener leaves the table before firmware can give its id to another queue.
 enum Kind {
     Program {
-        listener: Installed<Listener>,
+        listener: Attached<Listener>,
         object: Object<DestroyCq, Option<Umem>>,
     },
     Kernel {
-        listener: Installed<Listener>,
+        listener: Attached<Listener>,
         queue: KernelCq,
         object: Object<DestroyCq, Option<DmaMemory>>,
     },
@@ -93,14 +119,14 @@ pub(crate) struct Cq {
 fn create<M: Send + 'static>(
     mana: &Mana,
     region: Region<M>,
-    vector: u32,
+    vector: &Vector<Listener>,
     doorbell: DoorbellPage,
 ) -> Result<(Object<DestroyCq, Option<M>>, CqId)> {
     let adapter = mana.adapter()?;
     let command = CreateCq {
         adapter: adapter.handle(),
         region: region.handle(),
-        event_queue: adapter.event_queue(vector)?,
+        event_queue: vector.id(),
         doorbell,
     };
     let (created, [memory]) = mana.gdma.create(&command, [&mut Some(region)])?;
@@ -117,18 +143,22 @@ impl Cq {
         if request.flags & !CqRequest::RDMA != 0 {
             return Err(EOPNOTSUPP);
         }
+        let umem = wq::pin_ring(user.device, request.address, size)?;
+        let evented = EventedCq::new(&init, &umem)?;
+        let region = wq::describe(mana, &mut Some(umem))?;
         let (kind, id) = match mana.role() {
             Role::Rdma => {
-                let region = user_ring(user.device, request.address, size)?;
-                let (object, id) = create(mana, region, init.vector, user.context.doorbell_page())?;
-                let listener = Listener::Program(init.events).install::<CreateCq>(mana, id)?;
+                let listener = Listener::for_program(evented.as_ref())?;
+                let vector = mana.adapter()?.vector(init.vector)?;
+                let (object, id) = create(mana, region, vector, user.context.doorbell_page())?;
+                let listener = listener.attach::<CreateCq>(mana, vector, id)?;
                 (Kind::Program { listener, object }, id)
             }
             Role::Ethernet => {
                 let cq = EthernetCq {
-                    ring: IdleRing::new(user.device, request.address, size)?,
+                    ring: IdleRing::new(region, size)?,
                     vector: init.vector,
-                    events: init.events,
+                    evented,
                 };
                 (Kind::Ethernet(cq), CqId(u32::MAX))
             }
@@ -141,13 +171,13 @@ impl Cq {
     }
 
     fn for_kernel(mana: &Mana, init: Init, size: u32) -> Result<Self> {
-        mana.adapter()?;
+        let vector = mana.adapter()?.vector(init.vector)?;
         let doorbells = KernelDoorbells::new(&mana.gdma)?;
         let memory = DmaMemory::new(&mana.gdma, size)?;
         let region = Region::kernel(&mana.gdma, &memory)?;
-        let (object, id) = create(mana, region, init.vector, doorbells.page())?;
+        let (object, id) = create(mana, region, vector, doorbells.page())?;
         let queue = KernelCq::new(memory, id, doorbells, init.events)?;
-        let listener = Listener::Kernel(queue.clone()).install::<CreateCq>(mana, id)?;
+        let listener = Listener::Kernel(queue.clone()).attach::<CreateCq>(mana, vector, id)?;
         Ok(Self {
             kind: Kind::Kernel {
                 listener,

@@ -3,13 +3,18 @@
 //! The two verbs devices of a PCI function.
 
 use crate::{adapter::Adapter, ah, context, cq, mr, pd, qp, wq};
-use gdma::{cq_table::CqTable, Gdma};
-use kernel::{auxiliary, device::Bound, prelude::*, sync::Arc};
+use gdma::{cq_table::CqTable, vector::Member, Gdma};
+use kernel::{
+    auxiliary,
+    device::Bound,
+    prelude::*,
+    sync::{atomic::Atomic, Arc},
+};
 use mana_hw::{
     abi,
     command::{
         adapter::{QueryCapabilities, QueryResources},
-        queue::ModifyQp,
+        Recipient,
     },
     fast_mr,
     limits::{Feature, Limits},
@@ -34,7 +39,9 @@ pub(crate) enum Role {
 pub(crate) struct Mana {
     // The adapter's event queues go before the table that their events are looked up in.
     adapter: Option<Adapter>,
-    pub(crate) cq_table: Arc<CqTable<cq::Listener>>,
+    pub(crate) cq_table: Arc<CqTable<Member<cq::Listener>>>,
+    /// The throttle events of all its EQs.
+    pub(crate) throttles: Arc<Atomic<u64>>,
     pub(crate) limits: Limits,
     pub(crate) ports: u32,
     pub(crate) gdma: Arc<Gdma>,
@@ -47,8 +54,12 @@ impl Mana {
         role: Role,
     ) -> Result<Registration<'bound, Self>> {
         let gdma = Gdma::new(device)?;
+        gdma.learn_echo(Recipient::Function);
         let limits = match role {
-            Role::Rdma => Limits::rdma(&gdma.call(&QueryCapabilities {})?, gdma.has_large_pages()),
+            Role::Rdma => {
+                gdma.learn_echo(Recipient::Rdma);
+                Limits::rdma(&gdma.call(&QueryCapabilities {})?, gdma.has_large_pages())
+            }
             Role::Ethernet => Limits::ethernet(&gdma.call(&QueryResources {})?),
         };
         let is_rdma = role == Role::Rdma;
@@ -76,12 +87,23 @@ impl Mana {
                 "no kernel RC QPs or fast registration: the firmware lacks extended WQEs or power-of-two send queues\n"
             );
         }
+        if let Some((name, value, least)) = limits.gsi_shortfall().filter(|_| is_rdma) {
+            dev_warn!(
+                device,
+                "no rdma_cm: the firmware's {} is {}, and the GSI QP needs {}\n",
+                name,
+                value,
+                least
+            );
+        }
 
+        let throttles = Arc::new(Atomic::new(0), GFP_KERNEL)?;
         let mana = Self {
             cq_table: CqTable::new(&gdma)?,
             adapter: is_rdma
-                .then(|| Adapter::new(&gdma, &limits, ports))
+                .then(|| Adapter::new(&gdma, &limits, ports, &throttles))
                 .transpose()?,
+            throttles,
             limits,
             ports,
             gdma,
@@ -92,17 +114,6 @@ impl Mana {
     /// The RDMA engine, which the Ethernet device does not have.
     pub(crate) fn adapter(&self) -> Result<&Adapter> {
         self.adapter.as_ref().ok_or(EOPNOTSUPP)
-    }
-
-    /// Changes a QP, and fails the GSI QP if firmware turns out to be dead.
-    ///
-    /// Ending a connection waits for its last datagram, which such a device does not complete.
-    pub(crate) fn change_qp(&self, command: &ModifyQp) -> Result {
-        let result = self.gdma.call(command);
-        if result == Err(ETIMEDOUT) && self.gdma.call(&QueryCapabilities {}).is_err() {
-            self.adapter()?.brakes.stop_gsi();
-        }
-        result
     }
 
     pub(crate) fn role(&self) -> Role {

@@ -22,7 +22,9 @@ pub use mr::rights;
 
 use device::{Mana, Role};
 use gdma::Leftovers;
-use kernel::{auxiliary, device::Core, driver, prelude::*, InPlaceModule, ModuleMetadata};
+use kernel::{
+    auxiliary, device::Core, driver, prelude::*, time::Delta, InPlaceModule, ModuleMetadata,
+};
 use rdma::device::Registration;
 
 module! {
@@ -31,6 +33,12 @@ module! {
     description: "RDMA driver for Microsoft Azure Network Adapters",
     license: "GPL v2",
     imports_ns: ["NET_MANA"],
+    params: {
+        removal_timeout: u32 {
+            default: 90,
+            description: "Seconds that removing a device waits for kernel consumers (default 90)",
+        },
+    },
 }
 
 #[pin_data]
@@ -73,9 +81,18 @@ impl auxiliary::Driver for Driver {
         Mana::register(kernel::module::this_module::<Module>(), device, *role)
     }
 
-    fn unbind<'bound>(_: &'bound auxiliary::Device<Core<'_>>, this: Pin<&Self::Data<'bound>>) {
-        if let Ok(adapter) = this.adapter() {
-            adapter.brakes.stop_all();
+    fn unbind<'bound>(device: &'bound auxiliary::Device<Core<'_>>, this: Pin<&Self::Data<'bound>>) {
+        let seconds = module_parameters::removal_timeout.value();
+        let Ok(adapter) = this.adapter() else { return };
+        if !adapter
+            .kernel_qps
+            .stop_all(Delta::from_secs(seconds.into()))
+        {
+            dev_warn!(
+                device,
+                "the NVMe host has not let go within removal_timeout ({} s), and will delete its controllers\n",
+                seconds
+            );
         }
     }
 }

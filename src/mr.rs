@@ -103,8 +103,9 @@ impl Mr {
     #[inline]
     pub(crate) fn prepare(request: &Registration<'_, Mana>, dma_key: MemoryKey) -> Result<Sge> {
         let (buffer, _) = request.mr.page_list()?;
-        // A consumer may change the tag of the key, and nothing else.
-        if MemoryKey(request.key).index() != MemoryKey(request.mr.keys.remote).index() {
+        // A consumer may change the tag of either key, and nothing else.
+        let (keys, index) = (request.mr.keys, MemoryKey(request.key).index());
+        if index != MemoryKey(keys.remote).index() && index != MemoryKey(keys.local).index() {
             return Err(EINVAL);
         }
         let mapping = Mapping {

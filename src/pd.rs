@@ -4,7 +4,7 @@
 
 use crate::{
     device::{Mana, Role},
-    qp::PortShare,
+    qp::{NvmeHostPd, PortShare},
 };
 use gdma::object::Object;
 use kernel::prelude::*;
@@ -19,6 +19,7 @@ pub(crate) struct Pd {
     /// On the Ethernet device, the port that the domain's QPs share.
     port: Option<PortShare>,
     object: Object<DestroyPd>,
+    _nvme_host: Option<NvmeHostPd>,
 }
 
 impl Pd {
@@ -45,10 +46,15 @@ fn flags(mana: &Mana, user: Option<&User<'_, Mana>>) -> Result<u32> {
 }
 
 impl pd::Operations<Mana> for Pd {
-    fn new(mana: &Mana, user: Option<User<'_, Mana>>) -> Result<impl PinInit<Self>> {
-        if let (Ok(adapter), None) = (mana.adapter(), &user) {
-            adapter.brakes.admit()?;
-        }
+    fn new(
+        mana: &Mana,
+        user: Option<User<'_, Mana>>,
+        consumer: Option<&CStr>,
+    ) -> Result<impl PinInit<Self>> {
+        let nvme_host = match (mana.adapter(), &user) {
+            (Ok(adapter), None) => adapter.kernel_qps.admit_pd(consumer)?,
+            _ => None,
+        };
         let flags = flags(mana, user.as_ref())?;
         let created = mana.gdma.call(&CreatePd { flags, reserved: 0 })?;
         let object = Object::new(&mana.gdma, DestroyPd { pd: created.pd }, ());
@@ -66,6 +72,7 @@ impl pd::Operations<Mana> for Pd {
         Ok(Self {
             port: port.transpose()?,
             object,
+            _nvme_host: nvme_host,
         })
     }
 }

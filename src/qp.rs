@@ -2,25 +2,26 @@
 
 //! Queue pairs.
 
-mod brakes;
+mod control;
 mod engine;
 mod ethernet;
+mod gsi;
 mod kernel_qp;
 mod program_qp;
 mod queues;
 mod table;
+mod teardown;
 
-pub(crate) use brakes::Brakes;
 pub(crate) use ethernet::PortShare;
 pub(crate) use queues::Queues;
 pub(crate) use table::QpTable;
+pub(crate) use teardown::{KernelQps, NvmeHostPd};
 
-use crate::device::Mana;
-use engine::EngineQp;
+use crate::{device::Mana, port::Addresses};
 use ethernet::{RawQp, RssQp};
 use kernel::{
     prelude::*,
-    sync::{new_mutex, Mutex},
+    sync::{new_mutex, Arc, Mutex},
 };
 use kernel_qp::KernelQp;
 use program_qp::ProgramQp;
@@ -32,7 +33,8 @@ use rdma::{
 };
 
 enum Body {
-    Kernel(KBox<KernelQp>),
+    Kernel(KernelQp),
+    Gsi(KernelQp, Arc<Addresses>),
     Program(KBox<ProgramQp>),
     Raw(KBox<RawQp>),
     Rss(KBox<RssQp>),
@@ -41,32 +43,21 @@ enum Body {
 #[pin_data]
 pub(crate) struct Qp {
     body: Body,
+    kind: Kind,
     /// Firmware cannot be asked for them. The lock also orders changes.
     #[pin]
     attributes: Mutex<Attributes>,
 }
 
 impl Qp {
-    fn engine(&self) -> Option<&EngineQp> {
-        match &self.body {
-            Body::Kernel(qp) => Some(&qp.engine),
-            Body::Program(qp) => Some(&qp.engine),
-            Body::Raw(_) | Body::Rss(_) => None,
-        }
-    }
-
-    #[inline]
-    fn queues(&self) -> Result<&Queues> {
-        match &self.body {
-            Body::Kernel(qp) => Ok(&qp.queues),
-            _ => Err(EINVAL),
-        }
-    }
-
     /// Catches up with the one change that the device makes by itself.
     fn refresh(&self, attributes: &mut Attributes) {
-        let failed = self.queues().is_ok_and(Queues::has_failed);
-        if failed || self.engine().is_some_and(|qp| qp.listing.had_fatal_event()) {
+        let has_failed = match &self.body {
+            Body::Kernel(qp) | Body::Gsi(qp, _) => qp.queues.has_fault() || qp.queues.has_failed(),
+            Body::Program(qp) => qp.engine.listing.had_fatal_event(),
+            Body::Raw(_) | Body::Rss(_) => false,
+        };
+        if has_failed {
             attributes.state = State::Error;
         }
     }
@@ -83,11 +74,11 @@ impl qp::Operations<Mana> for Qp {
             (Kind::Rc | Kind::Uc, Some(user), None) => {
                 Body::Program(KBox::new(ProgramQp::new(&init, &user)?, GFP_KERNEL)?)
             }
-            (Kind::Rc | Kind::Ud | Kind::Gsi, None, None) => {
-                if init.kind == Kind::Gsi {
-                    attributes.port = init.port.try_into()?;
-                }
-                Body::Kernel(KBox::new(KernelQp::new(mana, &init)?, GFP_KERNEL)?)
+            (Kind::Rc | Kind::Ud, None, None) => Body::Kernel(KernelQp::new(mana, &init)?),
+            (Kind::Gsi, None, None) => {
+                attributes.port = init.port.try_into()?;
+                let addresses = mana.adapter()?.addresses.clone();
+                Body::Gsi(KernelQp::new(mana, &init)?, addresses)
             }
             (Kind::RawPacket, Some(user), table) => {
                 let (body, port) = match table {
@@ -108,15 +99,17 @@ impl qp::Operations<Mana> for Qp {
             }
             _ => return Err(EOPNOTSUPP),
         };
+        let kind = init.kind;
         Ok(pin_init!(Self {
             body,
+            kind,
             attributes <- new_mutex!(attributes),
         }))
     }
 
     fn number(&self) -> u32 {
         match &self.body {
-            Body::Kernel(qp) => qp.engine.number(),
+            Body::Kernel(qp) | Body::Gsi(qp, _) => qp.queues.number,
             Body::Program(qp) => qp.engine.number(),
             Body::Raw(qp) => qp.number(),
             Body::Rss(qp) => qp.number(),
@@ -124,21 +117,25 @@ impl qp::Operations<Mana> for Qp {
     }
 
     fn modify(&self, mana: &Mana, change: &Change) -> Result {
-        let engine = self.engine().ok_or(EOPNOTSUPP)?;
+        if self.kind == Kind::RawPacket {
+            return Err(EOPNOTSUPP);
+        }
         let mut attributes = self.attributes.lock();
         self.refresh(&mut attributes);
-        let command = engine.command(mana, &attributes, change)?;
+        engine::check(mana, self.kind, &attributes, change)?;
         let mut changed = *attributes;
         changed.apply(change);
-        match &self.body {
-            Body::Kernel(qp) => qp.modify(mana, &command, change, &changed)?,
-            _ => mana.change_qp(&command)?,
+        let result = match &self.body {
+            // ib_mad asks for this after a send error. The driver restarts the QP by itself.
+            Body::Gsi(..) if [attributes.state, changed.state] == [State::ReadyToSend; 2] => Ok(()),
+            Body::Kernel(qp) | Body::Gsi(qp, _) => qp.modify(mana, change, &attributes, &changed),
+            Body::Program(qp) => qp.modify(mana, change, &attributes),
+            Body::Raw(_) | Body::Rss(_) => Err(EOPNOTSUPP),
+        };
+        if result == Err(ETIMEDOUT) {
+            mana.adapter()?.kernel_qps.suspect_dead_engine();
         }
-        if change.state == Some(State::Reset) {
-            engine.listing.forget_fatal_event();
-        }
-        *attributes = changed;
-        Ok(())
+        result.map(|()| *attributes = changed)
     }
 
     fn query(&self) -> Attributes {
@@ -149,20 +146,25 @@ impl qp::Operations<Mana> for Qp {
 
     #[inline]
     fn post_send(&self, list: &mut Sends<'_, Mana>) -> Result {
-        self.queues()?.post_send(list)
+        match &self.body {
+            Body::Kernel(qp) => qp.queues.post_send(list),
+            Body::Gsi(qp, addresses) => qp.queues.post_gsi_send(list, addresses),
+            _ => Err(EINVAL),
+        }
     }
 
     #[inline]
     fn post_recv(&self, list: &mut Receives<'_, Mana>) -> Result {
-        self.queues()?.post_recv(list)
+        match &self.body {
+            Body::Kernel(qp) => qp.queues.post_recv(list),
+            Body::Gsi(qp, _) => qp.queues.post_gsi_recv(list),
+            _ => Err(EINVAL),
+        }
     }
 
     fn describe(&self, detail: &mut Detail) -> Result {
         match &self.body {
-            Body::Kernel(qp) => qp
-                .engine
-                .describe(detail)
-                .and_then(|()| qp.queues.describe(detail)),
+            Body::Kernel(qp) | Body::Gsi(qp, _) => qp.describe(detail),
             Body::Program(qp) => qp.engine.describe(detail),
             Body::Raw(qp) => qp.describe(detail),
             Body::Rss(qp) => qp.describe(detail),

@@ -11,17 +11,19 @@ use kernel::{
 use mana_hw::{abi::WqRequest, id::RegionHandle};
 use rdma::{device::Device, mr::Access, udata::User, umem::Umem, wq};
 
-fn describe(mana: &Mana, umem: &mut Option<Umem>) -> Result<Region<Umem>> {
+pub(crate) fn pin_ring(device: &Device<Mana>, address: u64, size: u32) -> Result<Umem> {
+    device.pin(address, size.into(), Access::LOCAL_WRITE)
+}
+
+/// Describes a ring to firmware. It is taken only on success.
+pub(crate) fn describe(mana: &Mana, umem: &mut Option<Umem>) -> Result<Region<Umem>> {
     // A ring starts at the start of a page.
     Region::user(&mana.gdma, umem, mana.limits.page_size_cap, 0)
 }
 
 /// Pins a ring of the calling program, and describes it to firmware.
 pub(crate) fn user_ring(device: &Device<Mana>, address: u64, size: u32) -> Result<Region<Umem>> {
-    describe(
-        device,
-        &mut Some(device.pin(address, size.into(), Access::LOCAL_WRITE)?),
-    )
+    describe(device, &mut Some(pin_ring(device, address, size)?))
 }
 
 enum Stock {
@@ -40,8 +42,8 @@ pub(crate) struct IdleRing {
 }
 
 impl IdleRing {
-    pub(crate) fn new(device: &Device<Mana>, address: u64, size: u32) -> Result<Self> {
-        let stock = Stock::Described(user_ring(device, address, size)?);
+    pub(crate) fn new(region: Region<Umem>, size: u32) -> Result<Self> {
+        let stock = Stock::Described(region);
         Ok(Self {
             stock: Arc::pin_init(new_mutex!(stock), GFP_KERNEL)?,
             size,
@@ -103,7 +105,10 @@ impl wq::Operations<Mana> for Wq {
         if max_wr > mana.limits.max_qp_wr || max_sge > mana.limits.max_recv_sge {
             return Err(EINVAL);
         }
-        let ring = IdleRing::new(mana, request.address, request.size)?;
+        let ring = IdleRing::new(
+            user_ring(mana, request.address, request.size)?,
+            request.size,
+        )?;
         user.udata.respond(&())?;
         Ok(Self(ring))
     }

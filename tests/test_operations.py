@@ -109,12 +109,17 @@ def test_counters_are_mana_ibs(boot):
         seen[driver] = counters(vm)
         vm.run(f"{EACH} echo 10 >$each/lifespan; done")
         assert vm.model("fault clear") == {"pending": 0}
-    assert seen["rust"] == seen["c"]
+    own = {f"mana_0/hw_counters/{name}" for name in ("eq_throttle_events", "gsi_qp_restarts")}
+    own |= {f"manae_0/hw_counters/{name}" for name in ("eq_throttle_events", "lifespan")}
+    assert seen["rust"].keys() == seen["c"].keys() | own
+    assert seen["rust"].items() > seen["c"].items()
     assert len(set(seen["c"].values())) == 34 + 6 + 1
 
     with firmware_without(vm, 5):
         before = counters(vm)
-        assert before.keys() == {path for path in seen["c"] if "/ports/" in path}
+        assert before.keys() == {path for path in seen["c"] if "/ports/" in path} | own | {
+            "mana_0/hw_counters/lifespan"
+        }
         with opened(vm) as process:
             pd = process.pd()
             check_write(process, pd, rc_pair(process, pd)[0])

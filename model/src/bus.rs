@@ -86,9 +86,12 @@ impl Eq {
         Self { ring, vector, page, rdma, throttle_limit, armed, consumed, backlog }
     }
 
+    pub fn unread(&self) -> u64 {
+        self.ring.produced - self.consumed
+    }
+
     fn is_nearly_full(&self) -> bool {
-        let unread = self.ring.produced - self.consumed;
-        self.throttle_limit > 0 && unread + self.throttle_limit >= self.ring.entries
+        self.throttle_limit > 0 && self.unread() + self.throttle_limit >= self.ring.entries
     }
 }
 
@@ -147,7 +150,7 @@ impl Bus {
 
     fn deliver_events(&mut self, id: u32) {
         let Some(eq) = self.eqs.get_mut(&id) else { return };
-        while eq.ring.produced - eq.consumed < eq.ring.entries {
+        while eq.unread() < eq.ring.entries {
             let Some((kind, details)) = eq.backlog.pop_front() else { break };
             if let Err(text) = eq.ring.push(&self.memory, &details, kind.into()) {
                 self.report.violation(format!("EQ {id}: {text}"));

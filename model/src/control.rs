@@ -112,7 +112,7 @@ impl Device {
             ["eqs"] => {
                 let eqs = self.bus.eqs.iter();
                 let eqs =
-                    eqs.map(|(id, eq)| json!({"id": id, "vector": eq.vector, "rdma": eq.rdma}));
+                    eqs.map(|(id, eq)| json!({"id": id, "vector": eq.vector, "rdma": eq.rdma, "unread": eq.unread()}));
                 json!({ "eqs": Value::from_iter(eqs) })
             }
             ["fault", "clear"] => {

@@ -63,6 +63,46 @@ void rdma_helper_umem_iter_start(struct ib_block_iter *iter, struct ib_umem *ume
 	__rdma_umem_block_iter_start(iter, umem, page_size);
 }
 
+/* Takes a reference to each of the first pages. A dma-buf has none. */
+size_t rdma_helper_umem_get_pages(struct ib_umem *umem, struct page **pages, size_t room)
+{
+	struct sg_page_iter iter;
+	size_t count = 0;
+
+	if (umem->is_dmabuf)
+		return 0;
+
+	for_each_sgtable_page(&umem->sgt_append.sgt, &iter, 0) {
+		if (count == room)
+			break;
+		pages[count] = sg_page_iter_page(&iter);
+		get_page(pages[count++]);
+	}
+	return count;
+}
+
+void rdma_helper_put_page(struct page *page)
+{
+	put_page(page);
+}
+
+void rdma_helper_read_page(void *to, struct page *page, size_t offset, size_t length)
+{
+	memcpy_from_page(to, page, offset, length);
+}
+
+struct workqueue_struct *rdma_helper_alloc_workqueue(const char *name)
+{
+	return alloc_workqueue("%s", WQ_MEM_RECLAIM | WQ_UNBOUND | WQ_HIGHPRI, 0, name);
+}
+
+void rdma_helper_init_work(struct delayed_work *work, work_func_t run, const char *name,
+			   struct lock_class_key *key)
+{
+	INIT_DELAYED_WORK(work, run);
+	lockdep_init_map(&work->work.lockdep_map, name, key, 0);
+}
+
 #ifdef MANA_RDMA_KUNIT
 u32 rdma_helper_inc_rkey(u32 key)
 {
@@ -97,6 +137,18 @@ bool rdma_helper_netdev_is_up(const struct net_device *netdev)
 	return ib_get_curr_port_state((struct net_device *)netdev) == IB_PORT_ACTIVE;
 }
 
+/* In Mbit/s, or 0 if it is not known. */
+u32 rdma_helper_netdev_speed(struct net_device *netdev)
+{
+	struct ethtool_link_ksettings settings;
+	int error;
+
+	rtnl_lock();
+	error = __ethtool_get_link_ksettings(netdev, &settings);
+	rtnl_unlock();
+	return error || settings.base.speed == (u32)SPEED_UNKNOWN ? 0 : settings.base.speed;
+}
+
 const u8 *rdma_helper_netdev_address(const struct net_device *netdev)
 {
 	return netdev->dev_addr;
@@ -117,11 +169,55 @@ int rdma_helper_notifier_error(int error)
 	return notifier_from_errno(error);
 }
 
-/* The core reports the link state of every netdev but a bond. */
-void rdma_helper_report_bond_state(struct ib_device *device, struct net_device *netdev)
+/* Returns 1 if a registered port has left another netdev, whose GIDs are then deleted. */
+int rdma_helper_set_netdev(struct ib_device *device, u32 port, struct net_device *netdev)
 {
-	if (netif_is_lag_master(netdev) && ib_device_try_get(device)) {
-		ib_dispatch_port_state_event(device, netdev);
+	struct net_device *old = ib_device_get_netdev(device, port);
+	int result = ib_device_set_netdev(device, netdev, port);
+
+	if (!result && old && old != netdev && ib_device_try_get(device)) {
+		roce_del_all_netdev_gids(device, port, old);
+		ib_device_put(device);
+		result = 1;
+	}
+	dev_put(old);
+	return result;
+}
+
+/*
+ * The core lists a link-local address twice if it gets that GID before the equal default GID.
+ * So a port without its default GID, which has index 0, starts again from an empty table.
+ */
+void rdma_helper_rescan_gids(struct ib_device *device, u32 port)
+{
+	const struct ib_gid_attr *first;
+	struct net_device *netdev;
+
+	if (!ib_device_try_get(device))
+		return;
+
+	first = rdma_get_gid_attr(device, port, 0);
+	if (IS_ERR(first)) {
+		netdev = ib_device_get_netdev(device, port);
+		roce_del_all_netdev_gids(device, port, netdev);
+		dev_put(netdev);
+	} else {
+		rdma_put_gid_attr(first);
+	}
+	rdma_roce_rescan_port(device, port);
+	ib_device_put(device);
+}
+
+void rdma_helper_report_port_state(struct ib_device *device, u32 port, bool is_up)
+{
+	struct ib_event event = {
+		.device = device,
+		.element.port_num = port,
+		.event = is_up ? IB_EVENT_PORT_ACTIVE : IB_EVENT_PORT_ERR,
+	};
+
+	if (ib_device_try_get(device)) {
+		ib_dispatch_event(&event);
 		ib_device_put(device);
 	}
 }
@@ -155,12 +251,26 @@ u32 mana_helper_vport_offset(struct mana_port_context *port)
 	return port->tx_vp_offset;
 }
 
-/* ethtool can leave a port with fewer event queues than vectors, and firmware with none. */
-u32 mana_helper_vport_eq(struct mana_port_context *port, u32 vector)
+struct gdma_queue *mana_helper_vport_eq(struct mana_port_context *port, u32 index)
 {
-	u32 count = READ_ONCE(port->num_queues);
+	return index < READ_ONCE(port->num_queues) ? port->eqs[index].eq : NULL;
+}
 
-	return count ? port->eqs[vector % count].eq->id : INVALID_QUEUE_ID;
+/* The first point releases of Linux 7.3 drop throttle events, and have neither field. */
+u64 mana_helper_eq_throttles(struct gdma_queue *eq)
+{
+#ifdef GDMA_EQ_MAX_CHILD_CQ
+	return u64_stats_read(&eq->eq.stats.throttle_count);
+#else
+	return 0;
+#endif
+}
+
+void mana_helper_eq_set_child(struct gdma_queue *eq, struct gdma_queue *cq)
+{
+#ifdef GDMA_EQ_MAX_CHILD_CQ
+	rcu_assign_pointer(eq->eq.child_cq[0], cq);
+#endif
 }
 
 void mana_helper_trace_command(struct device *dev, const char *name, u32 status, int error)

@@ -3,27 +3,11 @@
 //! Sending commands to firmware.
 
 use crate::{bindings, Gdma};
-use kernel::{
-    error::to_result,
-    prelude::*,
-    sync::atomic::{Atomic, Relaxed},
-};
+use kernel::{error::to_result, prelude::*, sync::atomic::Relaxed};
 use mana_hw::command::{
     Command, Message, Opcode, Recipient, ReplyHeader, RequestHeader, STATUS_MORE_PAGES,
 };
 use zerocopy::FromZeros;
-
-/// The activity id of the latest command, which stays zero until one is not answered.
-///
-/// Both devices of a function share its channel, and a late reply can outlast either.
-static ACTIVITY: Atomic<u32> = Atomic::new(0);
-
-#[cold]
-fn next_activity() -> u32 {
-    // Odd ids never wrap around to zero.
-    let _ = ACTIVITY.cmpxchg(0, 1, Relaxed);
-    ACTIVITY.fetch_add(2, Relaxed)
-}
 
 impl Gdma {
     fn channel(&self) -> *mut bindings::hw_channel_context {
@@ -51,8 +35,13 @@ impl Gdma {
     /// Whether a command has gone unanswered, so that its reply may reach a later caller.
     ///
     /// mana.ko cuts the timeout to 1 ms before it lets the next caller in.
-    fn may_get_stale_reply(&self) -> bool {
-        self.timeout() <= 1 || ACTIVITY.load(Relaxed) != 0
+    pub(crate) fn may_get_stale_reply(&self) -> bool {
+        self.timeout() <= 1 || self.replies.has_timed_out()
+    }
+
+    /// Whether firmware left the driver's latest command unanswered.
+    pub fn is_silent(&self) -> bool {
+        self.replies.is_silent.load(Relaxed)
     }
 
     /// Whether mana.ko is about to tear the channel down, and with it all that firmware holds.
@@ -97,7 +86,7 @@ impl Gdma {
             }
         };
         let activity = if self.may_get_stale_reply() {
-            next_activity()
+            self.replies.next_activity()
         } else {
             0
         };
@@ -123,9 +112,25 @@ impl Gdma {
         request: &[u8],
         reply: &mut [u8],
     ) -> Result<u32> {
+        let sent = if header.activity == 0 {
+            let sent = self.transfer(request, reply);
+            // A command without an id may have been waiting behind one that timed out.
+            if self.may_get_stale_reply() {
+                Err(ETIMEDOUT)
+            } else {
+                sent
+            }
+        } else {
+            self.transfer_checked(opcode, header, request, reply)
+        };
+        self.conclude(opcode, sent, reply)
+    }
+
+    /// Passes `request` to mana.ko, which fills `reply` with whatever reply comes next.
+    pub(crate) fn transfer(&self, request: &[u8], reply: &mut [u8]) -> Result {
         // SAFETY: The context is valid by the type invariant, and the lengths are those of the
         // buffers.
-        let sent = to_result(unsafe {
+        to_result(unsafe {
             bindings::mana_gd_send_request(
                 self.context(),
                 request.len() as u32,
@@ -133,19 +138,21 @@ impl Gdma {
                 reply.len() as u32,
                 reply.as_mut_ptr().cast(),
             )
-        });
+        })
+    }
+
+    /// Records, traces and logs the outcome of a command. Returns firmware's status.
+    pub(crate) fn conclude(&self, opcode: &Opcode, sent: Result, reply: &[u8]) -> Result<u32> {
         let (answer, _) = ReplyHeader::read_from_prefix(reply).map_err(|_| EINVAL)?;
-        // A command without an id may have been waiting behind a like one that timed out.
-        let is_ambiguous = header.activity == 0 && self.may_get_stale_reply();
         // A surplus reply ends a later wait early, with its own status. The right reply may still
         // land before mana.ko returns.
         let is_consistent = sent.is_ok() == answer.is_success();
-        let result = if header.is_answered_by(&answer) && is_consistent && !is_ambiguous {
-            sent
-        } else {
-            next_activity();
-            Err(ETIMEDOUT)
-        };
+        let result = if is_consistent { sent } else { Err(ETIMEDOUT) };
+        let is_silent = result == Err(ETIMEDOUT);
+        self.replies.is_silent.store(is_silent, Relaxed);
+        if is_silent {
+            self.replies.next_activity();
+        }
 
         let (name, status) = (opcode.name, answer.status);
         let error = result.map_or_else(Error::to_errno, |()| 0);

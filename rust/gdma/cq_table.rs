@@ -11,7 +11,7 @@
 //! owner of the id takes the entry over or replaces it.
 
 use crate::{bindings, Gdma};
-use core::ptr;
+use core::ptr::{self, NonNull};
 use kernel::{
     prelude::*,
     sync::{
@@ -25,7 +25,7 @@ use mana_hw::id::CqId;
 /// Hears of completions.
 pub trait Handler: Send + Unpin + 'static {
     /// Runs in hard interrupt context.
-    fn interrupt(&self);
+    fn interrupt(&mut self);
 }
 
 /// Its address is the context of every vacant entry, whichever table that belongs to.
@@ -115,7 +115,7 @@ impl<H: Handler> Entry<H> {
     unsafe extern "C" fn on_event(_: *mut c_void, queue: *mut bindings::gdma_queue) {
         // SAFETY: The queue is at offset 0, and an entry is freed only after a grace period.
         let entry = unsafe { &*queue.cast::<Self>() };
-        if let Some(handler) = &*entry.handler.lock() {
+        if let Some(handler) = &mut *entry.handler.lock() {
             handler.interrupt();
         }
     }
@@ -213,9 +213,10 @@ impl<H: Handler> CqTable<H> {
             return Err(EEXIST);
         }
         entry.replace(Some(handler));
+        // INVARIANT: The entry is one of `entries`.
         Ok(Installed {
+            entry: NonNull::from(&**entry),
             table: self.clone(),
-            id,
         })
     }
 }
@@ -238,22 +239,38 @@ impl<H: Handler> PinnedDrop for CqTable<H> {
 }
 
 /// A handler's place in the table. Once it is dropped the handler is not running, and will not.
+///
+/// # Invariants
+///
+/// `entry` is one of the entries of `table`, which frees none before it is dropped itself.
 pub struct Installed<H: Handler> {
+    entry: NonNull<Entry<H>>,
     table: Arc<CqTable<H>>,
-    id: CqId,
 }
 
+// SAFETY: The table is `Send` and `Sync`, and the entry's handler is only reached under its lock.
+unsafe impl<H: Handler> Send for Installed<H> {}
+
 impl<H: Handler> Installed<H> {
-    /// The CQ that it is for.
-    pub fn id(&self) -> CqId {
-        self.id
+    fn entry(&self) -> &Entry<H> {
+        // SAFETY: By the type invariant the entry lasts as long as `self`.
+        unsafe { self.entry.as_ref() }
+    }
+
+    /// The CQ, as mana.ko knows it.
+    pub(crate) fn as_raw(&self) -> *mut bindings::gdma_queue {
+        self.entry().queue.get()
+    }
+
+    /// Calls `access` with the handler, under the lock that an event takes.
+    pub(crate) fn with_handler<T>(&self, access: impl FnOnce(&mut H) -> T) -> Option<T> {
+        (*self.entry().handler.lock()).as_mut().map(access)
     }
 }
 
 impl<H: Handler> Drop for Installed<H> {
     fn drop(&mut self) {
-        if let Some(Some(entry)) = self.table.entries.lock().get(self.id.0 as usize) {
-            entry.replace(None);
-        }
+        let _entries = self.table.entries.lock();
+        self.entry().replace(None);
     }
 }

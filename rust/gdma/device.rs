@@ -2,7 +2,11 @@
 
 //! One of mana.ko's auxiliary devices.
 
-use crate::{bindings, quarantine::Quarantine};
+use crate::{
+    bindings,
+    quarantine::{Leftovers, Quarantine},
+    replies::Replies,
+};
 use kernel::{
     auxiliary,
     device::{Bound, Device},
@@ -53,6 +57,7 @@ pub struct Gdma {
     /// The doorbell pages that programs have.
     #[pin]
     pub(crate) doorbell_pages: Mutex<RBTree<DoorbellPage, ()>>,
+    pub(crate) replies: Arc<Replies>,
     release: Arc<Release>,
 }
 
@@ -66,7 +71,7 @@ impl Gdma {
     /// Takes up `device` during its probe.
     pub fn new(device: &auxiliary::Device<Bound>) -> Result<Arc<Self>> {
         // The bus starts a device's name with that of the module that made it.
-        if !device.as_ref().name().to_bytes().starts_with(b"mana.") {
+        if !device.as_ref().name().to_bytes().starts_with(b"mana.") || !Leftovers::exists() {
             return Err(ENODEV);
         }
         // SAFETY: mana.ko puts each auxiliary device at the start of a `mana_adev`, and the
@@ -78,11 +83,13 @@ impl Gdma {
         });
         let release = Arc::pin_init(release, GFP_KERNEL)?;
         let unbinding = Unbinding(release.clone());
-        let this = pin_init!(Self {
+        let this = try_pin_init!(Self {
             raw,
             quarantine <- new_mutex!(Quarantine::default()),
             doorbell_pages <- new_mutex!(RBTree::new()),
             release,
+            // The last field, so that only a whole `Self` has to release it.
+            replies: Replies::acquire(device.parent())?,
         });
         let this = Arc::pin_init(this, GFP_KERNEL)?;
         devres::register(device.as_ref(), unbinding, GFP_KERNEL)?;
@@ -140,6 +147,13 @@ impl Gdma {
         (!raw.is_null()).then(|| unsafe { NetDevice::from_raw(raw) })
     }
 
+    /// Whether the kernel's rate limit allows one more log line about something that the network
+    /// can cause.
+    pub fn may_log(&self) -> bool {
+        // SAFETY: The function has no preconditions.
+        unsafe { bindings::net_ratelimit() != 0 }
+    }
+
     /// Fires the tracepoint for a failed work request.
     pub fn trace_error(&self, qp: u32, error: VendorError) {
         // SAFETY: By the type invariant.
@@ -152,6 +166,7 @@ impl PinnedDrop for Gdma {
     fn drop(self: Pin<&mut Self>) {
         // Without memory for the record, the quarantine is leaked and says so.
         let _ = self.leave_quarantine();
+        self.replies.release(self.is_going_down());
         self.release.done.complete_all();
     }
 }

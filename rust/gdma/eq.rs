@@ -77,20 +77,6 @@ impl EventQueue {
         unsafe { Self::new(gdma, 0, Some(on_event::<H>), context, Some(handler)) }
     }
 
-    /// The queue of a completion vector. Its events go through the [`crate::cq_table`].
-    pub fn for_completions(gdma: &Arc<Gdma>, vector: u32) -> Result<Self> {
-        // SAFETY: There is no callback.
-        unsafe {
-            Self::new(
-                gdma,
-                vector.wrapping_add(1),
-                None,
-                core::ptr::null_mut(),
-                None,
-            )
-        }
-    }
-
     /// # Safety
     ///
     /// `callback` must be safe to call with `context` for as long as `handler` lives.
@@ -138,6 +124,58 @@ impl Drop for EventQueue {
     fn drop(&mut self) {
         // SAFETY: The queue is ours by the type invariant. This waits for its callback.
         unsafe { bindings::mana_gd_destroy_queue(self.interrupt.gdma.context(), self.raw) };
+    }
+}
+
+/// The EQ of a completion vector. Its events go through the [`crate::cq_table`].
+///
+/// # Invariants
+///
+/// `_owner` keeps the EQ at `raw`. mana.ko has made no CQ on it, and no other `CompletionEq` has it.
+pub struct CompletionEq {
+    raw: *mut bindings::gdma_queue,
+    _owner: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: The owner is `Send` and `Sync`, and `raw` is not tied to a thread.
+unsafe impl Send for CompletionEq {}
+
+// SAFETY: A shared reference only reads the id, and the count of throttle events as mana.ko does.
+unsafe impl Sync for CompletionEq {}
+
+impl CompletionEq {
+    /// Creates the RDMA device's EQ for completion vector number `vector`.
+    pub fn new(gdma: &Arc<Gdma>, vector: u32) -> Result<Self> {
+        let (interrupt, context) = (vector.wrapping_add(1), core::ptr::null_mut());
+        // SAFETY: There is no callback.
+        let eq = unsafe { EventQueue::new(gdma, interrupt, None, context, None) }?;
+        // SAFETY: The EQ is new, and `eq` keeps it.
+        Ok(unsafe { Self::from_raw(eq.raw, Arc::new(eq, GFP_KERNEL)?) })
+    }
+
+    /// # Safety
+    ///
+    /// The arguments must satisfy the type invariant.
+    pub(crate) unsafe fn from_raw(
+        raw: *mut bindings::gdma_queue,
+        owner: Arc<dyn Send + Sync>,
+    ) -> Self {
+        Self { raw, _owner: owner }
+    }
+
+    pub(crate) fn as_raw(&self) -> *mut bindings::gdma_queue {
+        self.raw
+    }
+
+    pub(crate) fn id(&self) -> EqId {
+        // SAFETY: The EQ is valid by the type invariant.
+        EqId(unsafe { (*self.raw).id })
+    }
+
+    /// How many throttle events mana.ko has read from the EQ.
+    pub(crate) fn throttle_events(&self) -> u64 {
+        // SAFETY: The EQ is valid by the type invariant.
+        unsafe { bindings::mana_helper_eq_throttles(self.raw) }
     }
 }
 

@@ -19,6 +19,8 @@ pub mod memory;
 pub mod object;
 mod quarantine;
 pub mod region;
+mod replies;
+pub mod vector;
 pub mod vport;
 
 pub use device::Gdma;

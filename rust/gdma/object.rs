@@ -83,6 +83,18 @@ impl<D: Command, M: Send + 'static> Object<D, M> {
     }
 }
 
+/// An [`Object`] of any kind.
+pub trait AnyObject: Send + Sync {
+    /// Destroys the object and drops its memory. After an error both are still here.
+    fn try_release(&mut self) -> Result;
+}
+
+impl<D: Command + Send + Sync, M: Send + Sync + 'static> AnyObject for Object<D, M> {
+    fn try_release(&mut self) -> Result {
+        self.try_destroy().map(drop)
+    }
+}
+
 impl<D: Command, M: Send + 'static> Drop for Object<D, M> {
     fn drop(&mut self) {
         self.destroy();

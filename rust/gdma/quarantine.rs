@@ -6,7 +6,7 @@
 //! It is freed only when the device is known to have stopped. A reset is the usual cause, and
 //! ends after the auxiliary devices are gone, so what they leave behind stays with the module.
 
-use crate::Gdma;
+use crate::{replies::FUNCTIONS, Gdma};
 use core::{mem, ptr};
 use kernel::{
     devres::Devres,
@@ -65,7 +65,8 @@ global_lock! {
 
 static OPEN: AtomicFlag = AtomicFlag::new(false);
 
-/// Keeps the quarantines of devices that are gone. A module makes it before it drives any.
+/// Keeps what outlasts a device: its quarantine, and the record of its late replies. A module
+/// makes it before it drives any.
 pub struct Leftovers(());
 
 impl Leftovers {
@@ -76,15 +77,23 @@ impl Leftovers {
             return Err(EBUSY);
         }
         // SAFETY: `TAKEN` lets only one call get here.
-        unsafe { LEFTOVERS.init() };
+        unsafe {
+            LEFTOVERS.init();
+            FUNCTIONS.init();
+        }
         OPEN.store(true, Release);
         Ok(Self(()))
+    }
+
+    pub(crate) fn exists() -> bool {
+        OPEN.load(Acquire)
     }
 }
 
 impl Drop for Leftovers {
     fn drop(&mut self) {
         OPEN.store(false, Relaxed);
+        FUNCTIONS.lock().clear();
         for leftover in mem::take(&mut *LEFTOVERS.lock()) {
             let quarantine = &leftover.quarantine;
             quarantine.try_access_with(|quarantine| quarantine.may_free.store(false, Relaxed));
@@ -115,7 +124,7 @@ impl Gdma {
     /// Hands the quarantine to the module, since the device is going.
     pub(crate) fn leave_quarantine(&self) -> Result {
         let quarantine = mem::take(&mut *self.quarantine.lock());
-        if quarantine.count == 0 || !OPEN.load(Acquire) {
+        if quarantine.count == 0 || !Leftovers::exists() {
             return Ok(());
         }
         let mut leftovers = LEFTOVERS.lock();
@@ -135,7 +144,7 @@ impl Gdma {
 
     /// Frees what earlier devices of this function left, if it has been reset since.
     pub(crate) fn release_leftovers(&self) {
-        if !OPEN.load(Acquire) || self.is_going_down() {
+        if self.is_going_down() {
             return;
         }
         let parent: &kernel::device::Device = self.parent();

@@ -2,11 +2,11 @@
 
 //! Ethernet ports in the hands of a program.
 
-use crate::{bindings, Gdma};
+use crate::{bindings, eq::CompletionEq, Gdma};
 use kernel::{error::to_result, prelude::*, sync::Arc};
 use mana_hw::{
     command::ethernet::HASH_KEY_SIZE,
-    id::{DoorbellPage, EqId, VportHandle},
+    id::{DoorbellPage, VportHandle},
 };
 
 /// A port with its event queues, taken from the Ethernet driver.
@@ -23,11 +23,20 @@ pub struct Vport {
 // SAFETY: mana.ko's functions may be called from any thread.
 unsafe impl Send for Vport {}
 
+// SAFETY: A shared reference only reads fields that do not change while the port is ours.
+unsafe impl Sync for Vport {}
+
 impl Vport {
-    /// Takes `port`, counting from 1, for one protection domain and doorbell page.
+    /// Takes `port`, counting from 1, for one protection domain and doorbell page. Returns it with
+    /// its EQs, each of which keeps it taken.
     ///
     /// The error is `EBUSY` while the port's netdev is up, or another domain has it.
-    pub fn new(gdma: &Arc<Gdma>, port: u32, pd: u32, doorbell: DoorbellPage) -> Result<Self> {
+    pub fn new(
+        gdma: &Arc<Gdma>,
+        port: u32,
+        pd: u32,
+        doorbell: DoorbellPage,
+    ) -> Result<(Arc<Self>, impl Iterator<Item = CompletionEq>)> {
         let netdev = gdma.netdev(port).ok_or(EINVAL)?;
         // SAFETY: The netdev is one of mana.ko's. Once the port is configured for us, nothing else
         // has event queues on it.
@@ -39,10 +48,21 @@ impl Vport {
             raw
         };
         // INVARIANT: Both calls succeeded.
-        Ok(Self {
+        let this = Self {
             raw,
             _gdma: gdma.clone(),
-        })
+        };
+        let this = Arc::new(this, GFP_KERNEL)?;
+        let owner = this.clone();
+        let eqs = (0..).map_while(move |index| {
+            // SAFETY: By the type invariant `owner` keeps the port's EQs, on which mana.ko makes no
+            // CQ. Each index comes once.
+            unsafe {
+                let eq = bindings::mana_helper_vport_eq(owner.raw, index);
+                (!eq.is_null()).then(|| CompletionEq::from_raw(eq, owner.clone()))
+            }
+        });
+        Ok((this, eqs))
     }
 
     /// Its name in commands.
@@ -55,12 +75,6 @@ impl Vport {
     pub fn offset(&self) -> u32 {
         // SAFETY: By the type invariant.
         unsafe { bindings::mana_helper_vport_offset(self.raw) }
-    }
-
-    /// The event queue that serves a completion vector.
-    pub fn event_queue(&self, vector: u32) -> EqId {
-        // SAFETY: By the type invariant.
-        EqId(unsafe { bindings::mana_helper_vport_eq(self.raw, vector) })
     }
 }
 

@@ -19,6 +19,8 @@ pub struct Init {
     pub entries: u32,
     /// Its completion vector, which is one that the device has.
     pub vector: u32,
+    /// Whether it is a program's and has a completion channel. No other program's CQ has events.
+    pub has_channel: bool,
     /// The way to its handlers.
     pub events: CqEvents,
 }
@@ -86,20 +88,23 @@ unsafe extern "C" fn create_cq<P: Provider>(
         }
         // Some consumers in the kernel count vectors on without a bound.
         let vector = attr.comp_vector.checked_rem(vectors).ok_or(EINVAL)?;
-        // SAFETY: The keeper is dropped before this returns an error, or else with the data.
-        let keeper = unsafe { Keeper::new(raw) }?;
+        let keeper = Keeper::new()?;
         let init = Init {
             entries: attr.cqe,
             vector,
+            // SAFETY: The core set both fields before the call.
+            has_channel: unsafe { !(*raw).uobject.is_null() && !(*raw).cq_context.is_null() },
             events: CqEvents(keeper.0.clone()),
         };
         // SAFETY: The core passes the caller's bundle, or null.
         let user = unsafe { User::new(device, udata::of_bundle(bundle)) };
         let data = P::Cq::new(device, init, user)?;
         // SAFETY: It allocated `size_ib_cq` bytes, and calls `destroy_cq` before it frees them.
+        // That drops the keeper, and nothing here fails any more.
         unsafe {
             Cq::<P>::init(raw, Guarded::new(keeper, data));
             (*raw).cqe = from_raw::<P>(raw).entries() as c_int;
+            Cq::<P>::data(raw).keeper.open(raw);
         }
         Ok(0)
     })

@@ -44,17 +44,25 @@ impl<C> Gate<C> {
     }
 }
 
-/// Keeps a [`Gate`] open.
+/// Owns a [`Gate`], and closes it when it is dropped.
 pub(crate) struct Keeper<C>(pub(crate) Gate<C>);
 
 impl<C> Keeper<C> {
+    /// A closed gate.
+    pub(crate) fn new() -> Result<Self> {
+        let target = new_spinlock_irq!(Target(None));
+        Ok(Self(Gate(Arc::pin_init(target, GFP_KERNEL)?)))
+    }
+
+    /// Lets events reach `object`.
+    ///
     /// # Safety
     ///
-    /// `object` must stay valid until the result is dropped.
-    pub(crate) unsafe fn new(object: *mut C) -> Result<Self> {
-        // INVARIANT: By the caller's promise.
-        let target = new_spinlock_irq!(Target(NonNull::new(object)));
-        Ok(Self(Gate(Arc::pin_init(target, GFP_KERNEL)?)))
+    /// `object` must stay valid until `self` is dropped. Its create verb must be certain to
+    /// succeed: ib_uverbs frees the queued events of an object only when it destroys that.
+    pub(crate) unsafe fn open(&self, object: *mut C) {
+        // INVARIANT: The object is valid until `drop` closes the gate.
+        self.0 .0.lock().0 = NonNull::new(object);
     }
 }
 

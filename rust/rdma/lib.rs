@@ -42,7 +42,8 @@
 //! provider.
 //!
 //! [`event::CqEvents`] and [`event::QpEvents`] call a consumer's handlers. A verb must not use
-//! them, since its caller may hold a lock that the handler takes. An [`alarm::Alarm`] can instead.
+//! them, since its caller may hold a lock that the handler takes. An [`alarm::Alarm`] or a
+//! [`work::Work`] can instead. Events are dropped until the object's `new` has succeeded.
 //!
 //! # Context
 //!
@@ -90,6 +91,7 @@ pub mod qp;
 pub mod udata;
 pub mod umem;
 pub mod wc;
+pub mod work;
 pub mod wq;
 pub mod wr;
 

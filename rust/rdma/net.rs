@@ -6,9 +6,19 @@ use crate::{
     bindings,
     device::{Device, Provider},
     port::{Mtu, Protocol},
+    work::{Work, WorkHandler, WorkQueue},
 };
 use core::ptr::NonNull;
-use kernel::{error::to_result, prelude::*, types::Opaque};
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::{
+        atomic::{AtomicFlag, Relaxed},
+        static_lock_class,
+    },
+    time::Msecs,
+    types::Opaque,
+};
 
 /// An Ethernet device.
 ///
@@ -50,6 +60,12 @@ impl NetDevice {
         unsafe { bindings::rdma_helper_netdev_is_up(self.as_raw()) }
     }
 
+    /// Its speed in Mbit/s, or zero if that is not known. Takes the RTNL.
+    pub(crate) fn speed(&self) -> u32 {
+        // SAFETY: The device is registered by the type invariant.
+        unsafe { bindings::rdma_helper_netdev_speed(self.as_raw()) }
+    }
+
     /// The largest MTU of the verbs that fits in a frame, beside the headers of `protocol`.
     pub fn mtu(&self, protocol: Protocol) -> Mtu {
         // SAFETY: The device is valid by the type invariant.
@@ -58,18 +74,60 @@ impl NetDevice {
     }
 }
 
-/// Keeps each RoCE port associated with the device that carries its addresses: the master of the
-/// port's own netdev (netvsc or a bond) while there is one, and else that netdev.
+/// The RoCE ports of a device. Its work item rebuilds their GID tables, which takes the RTNL.
 ///
 /// # Invariants
 ///
-/// `block` is registered, and `device` satisfies the invariant of [`Device<P>`].
+/// The device outlives it.
+struct Ports<P>(NonNull<Device<P>>);
+
+// SAFETY: Only the core's own functions and the provider's data are used, and `P` is `Sync`.
+unsafe impl<P: Provider> Send for Ports<P> {}
+
+// SAFETY: The core's functions do their own locking, and `P` is `Sync`.
+unsafe impl<P: Provider> Sync for Ports<P> {}
+
+impl<P: Provider> Ports<P> {
+    fn device(&self) -> &Device<P> {
+        // SAFETY: The device outlives `self` by the type invariant.
+        unsafe { self.0.as_ref() }
+    }
+
+    fn numbers(&self) -> impl Iterator<Item = u32> + '_ {
+        // SAFETY: The device is valid, and the count does not change after set-up.
+        let count = unsafe { (*self.device().as_raw()).phys_port_cnt };
+        (1..=count).filter(|&port| self.device().protocol(port).is_roce())
+    }
+}
+
+impl<P: Provider> WorkHandler for Ports<P> {
+    fn run(&self) -> Option<Msecs> {
+        for port in self.numbers() {
+            // SAFETY: The device is valid and has this port. The helper checks its registration.
+            unsafe { bindings::rdma_helper_rescan_gids(self.device().as_raw(), port) };
+        }
+        None
+    }
+}
+
+/// Makes each RoCE port follow its netdevs.
+///
+/// The port is associated with the device that carries its addresses: the master of the port's own
+/// netdev (netvsc or a bond) while there is one, and else that netdev. Port events always follow
+/// the port's own netdev, because netvsc keeps its carrier when the VF has none.
+///
+/// # Invariants
+///
+/// `block` is registered.
 #[repr(C)]
 #[pin_data(PinnedDrop)]
 pub(crate) struct Follower<P: Provider> {
     #[pin]
     block: Opaque<bindings::notifier_block>,
-    device: NonNull<Device<P>>,
+    #[pin]
+    ports: Work<Ports<P>>,
+    /// The state that each RoCE port had at its latest event.
+    was_up: KVec<AtomicFlag>,
 }
 
 impl<P: Provider> Follower<P> {
@@ -77,8 +135,16 @@ impl<P: Provider> Follower<P> {
     ///
     /// `device` must outlive the result.
     pub(crate) unsafe fn new(device: &Device<P>) -> Result<Pin<KBox<Self>>> {
+        // INVARIANT: The device outlives the result, by the precondition.
+        let ports = Ports(NonNull::from(device));
+        let mut was_up = KVec::new();
+        for _ in ports.numbers() {
+            was_up.push(AtomicFlag::new(false), GFP_KERNEL)?;
+        }
+        let class = (c"rdma GID rescan", static_lock_class!());
         let follower = try_pin_init!(Self {
-            device: NonNull::from(device),
+            was_up,
+            ports <- Work::new(WorkQueue::system(), class, ports),
             // Registering replays `NETDEV_REGISTER` for every netdev, which makes the first
             // association. So this field must be the last.
             block <- Opaque::try_ffi_init(|block: *mut bindings::notifier_block| {
@@ -103,35 +169,40 @@ impl<P: Provider> Follower<P> {
         event: c_ulong,
         info: *mut c_void,
     ) -> c_int {
-        // SAFETY: `block` is at offset 0, and `device` was set before it was registered.
-        let device = unsafe { (*block.cast::<Self>()).device.as_ref() };
+        // SAFETY: `block` is at offset 0, and the other fields were set before it was registered.
+        let this = unsafe { &*block.cast::<Self>() };
         // SAFETY: `info` belongs to a netdev event.
         let subject = unsafe { bindings::rdma_helper_netdev_of_event(info) };
-        // SAFETY: The count does not change after set-up.
-        let ports = unsafe { (*device.as_raw()).phys_port_cnt };
+        let device = this.ports.device();
 
-        for port in (1..=ports).filter(|&port| device.protocol(port).is_roce()) {
-            let Some(own) = device.netdev(port).map(NetDevice::as_raw) else {
+        for (port, was_up) in this.ports.numbers().zip(&this.was_up) {
+            let Some(own) = device.netdev(port).filter(|own| own.as_raw() == subject) else {
                 continue;
             };
-            // SAFETY: The notifier chain holds the RTNL, which also keeps the result valid.
-            let top = unsafe { bindings::rdma_helper_netdev_top(own) };
             match event as u32 {
-                bindings::NETDEV_REGISTER | bindings::NETDEV_CHANGEUPPER if subject == own => {
-                    // SAFETY: Both devices are valid.
-                    let error =
-                        unsafe { bindings::ib_device_set_netdev(device.as_raw(), top, port) };
-                    if error != 0 {
+                bindings::NETDEV_REGISTER | bindings::NETDEV_CHANGEUPPER => {
+                    // SAFETY: Both devices are valid. The notifier chain holds the RTNL, which
+                    // keeps the master valid too.
+                    let result = unsafe {
+                        let top = bindings::rdma_helper_netdev_top(subject);
+                        bindings::rdma_helper_set_netdev(device.as_raw(), port, top)
+                    };
+                    match result {
+                        0 => {}
+                        1.. => this.ports.run_now(),
                         // Only the first call can fail, and this makes `new` fail with it.
-                        // SAFETY: It only computes.
-                        return unsafe { bindings::rdma_helper_notifier_error(error) };
+                        // SAFETY: The helper only computes.
+                        _ => return unsafe { bindings::rdma_helper_notifier_error(result) },
                     }
                 }
-                bindings::NETDEV_UP | bindings::NETDEV_CHANGE | bindings::NETDEV_DOWN
-                    if subject == top =>
-                {
-                    // SAFETY: Both devices are valid.
-                    unsafe { bindings::rdma_helper_report_bond_state(device.as_raw(), top) };
+                bindings::NETDEV_UP | bindings::NETDEV_CHANGE | bindings::NETDEV_DOWN => {
+                    let is_up = own.is_up();
+                    if was_up.xchg(is_up, Relaxed) != is_up {
+                        // SAFETY: The device is valid. The helper checks its registration.
+                        unsafe {
+                            bindings::rdma_helper_report_port_state(device.as_raw(), port, is_up)
+                        };
+                    }
                 }
                 _ => {}
             }

@@ -12,8 +12,12 @@ use kernel::prelude::*;
 
 /// The provider's data for a protection domain.
 pub trait Operations<P: Provider>: Send + Sync + Sized {
-    /// Allocates a domain for `user`, or for the kernel.
-    fn new(provider: &P, user: Option<User<'_, P>>) -> Result<impl PinInit<Self>>;
+    /// Allocates a domain for `user`, or for the kernel module named `consumer`.
+    fn new(
+        provider: &P,
+        user: Option<User<'_, P>>,
+        consumer: Option<&CStr>,
+    ) -> Result<impl PinInit<Self>>;
 }
 
 type Pd<P> = Object<bindings::ib_pd, <P as Provider>::Pd>;
@@ -47,6 +51,12 @@ unsafe extern "C" fn alloc_pd<P: Provider>(
     let device = unsafe { Device::<P>::from_raw((*raw).device) };
     // SAFETY: It passes the caller's udata, or null.
     let user = unsafe { User::new(device, udata) };
+    // SAFETY: It has set the name to null, or to a C string that outlives the domain.
+    let consumer = unsafe {
+        let name = (*raw).res.kern_name;
+        (!name.is_null()).then(|| CStr::from_char_ptr(name))
+    };
+    let data = P::Pd::new(device, user, consumer);
     // SAFETY: It allocated `size_ib_pd` bytes, and calls `dealloc_pd` before it frees them.
-    errno(P::Pd::new(device, user).map(|data| unsafe { Pd::<P>::init(raw, data) }))
+    errno(data.map(|data| unsafe { Pd::<P>::init(raw, data) }))
 }

@@ -94,6 +94,7 @@ pub trait Operations {
 pub(crate) fn install<P: Provider>(ops: &mut bindings::ib_device_ops) {
     ops.get_port_immutable = Some(get_port_immutable::<P>);
     ops.query_port = Some(query_port::<P>);
+    ops.report_port_event = Some(report_port_event);
     ops.get_link_layer = Some(get_link_layer);
     ops.query_pkey = Some(query_pkey);
     ops.add_gid = Some(change_gid::<P, true>);
@@ -166,9 +167,35 @@ unsafe extern "C" fn query_port<P: Provider>(
             unsafe {
                 bindings::ib_get_eth_speed(raw, port, &mut out.active_speed, &mut out.active_width)
             };
+        } else {
+            // The core's function needs a netdev that is associated with the port.
+            (out.active_width, out.active_speed) = width_and_speed(netdev.speed());
         }
         Ok(0)
     })
+}
+
+/// The slowest InfiniBand link that carries `megabits` per second.
+fn width_and_speed(megabits: u32) -> (u8, u16) {
+    let (width, speed) = match megabits {
+        0..=2_500 => (bindings::IB_WIDTH_1X, bindings::IB_SPEED_SDR),
+        2_501..=10_000 => (bindings::IB_WIDTH_1X, bindings::IB_SPEED_QDR),
+        10_001..=25_000 => (bindings::IB_WIDTH_1X, bindings::IB_SPEED_EDR),
+        25_001..=40_000 => (bindings::IB_WIDTH_4X, bindings::IB_SPEED_QDR),
+        40_001..=50_000 => (bindings::IB_WIDTH_2X, bindings::IB_SPEED_EDR),
+        50_001..=100_000 => (bindings::IB_WIDTH_4X, bindings::IB_SPEED_EDR),
+        100_001..=200_000 => (bindings::IB_WIDTH_4X, bindings::IB_SPEED_HDR),
+        _ => (bindings::IB_WIDTH_4X, bindings::IB_SPEED_NDR),
+    };
+    (width as u8, speed as u16)
+}
+
+/// Keeps the core from reporting the state of an upper device as that of the port.
+extern "C" fn report_port_event(
+    _: *mut bindings::ib_device,
+    _: *mut bindings::net_device,
+    _: c_ulong,
+) {
 }
 
 extern "C" fn get_link_layer(_: *mut bindings::ib_device, _: u32) -> bindings::rdma_link_layer {

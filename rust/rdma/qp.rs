@@ -174,8 +174,7 @@ unsafe extern "C" fn create_qp<P: Provider>(
                 attr.rwq_ind_tbl.as_ref().map(|table| Table::new(table)),
             )
         };
-        // SAFETY: The keeper is dropped before this returns an error, or else with the data.
-        let keeper = unsafe { Keeper::new(raw) }?;
+        let keeper = Keeper::new()?;
         let init = Init {
             kind,
             pd,
@@ -198,9 +197,11 @@ unsafe extern "C" fn create_qp<P: Provider>(
             data <- data,
         });
         // SAFETY: It allocated `size_ib_qp` bytes, and calls `destroy_qp` before it frees them.
+        // That drops the keeper, and nothing here fails any more.
         unsafe {
             Qp::<P>::init(raw, Guarded::new(keeper, created));
             (*raw).qp_num = from_raw::<P>(raw).data.number();
+            Qp::<P>::data(raw).keeper.open(raw);
         }
         capacity.write(&mut attr.cap);
         Ok(0)

@@ -8,7 +8,7 @@ use crate::{
     mr::Access,
 };
 use core::{marker::PhantomData, mem::MaybeUninit, ptr::NonNull};
-use kernel::{error::from_err_ptr, prelude::*};
+use kernel::{error::from_err_ptr, page::PAGE_SIZE, prelude::*};
 
 /// Pinned memory, which counts against the program's limit.
 ///
@@ -69,6 +69,21 @@ impl Umem {
         Ok(Self(raw))
     }
 
+    /// A way to read the memory from the kernel. A dma-buf gives `EINVAL`.
+    pub fn reader(&self) -> Result<Reader> {
+        let raw = self.0.as_ptr();
+        // SAFETY: The umem is valid by the type invariant, and these fields do not change.
+        let (start, length) = unsafe { ((*raw).address % PAGE_SIZE, (*raw).length) };
+        let count = start.saturating_add(length).div_ceil(PAGE_SIZE);
+        let mut pages = KVVec::from_elem(core::ptr::null_mut(), count, GFP_KERNEL)?;
+        // SAFETY: The umem is valid by the type invariant, and `pages` has room for `count`.
+        let taken = unsafe { bindings::rdma_helper_umem_get_pages(raw, pages.as_mut_ptr(), count) };
+        pages.truncate(taken);
+        // INVARIANT: The helper took a reference to each page that is left.
+        let reader = Reader { pages, start };
+        (taken == count).then_some(reader).ok_or(EINVAL)
+    }
+
     /// Splits the memory into the largest pages that `page_sizes` has a bit for, such that its
     /// first byte has the same offset in its page as `iova`.
     pub fn pages(&mut self, page_sizes: u64, iova: u64) -> Result<Pages<'_>> {
@@ -101,6 +116,47 @@ impl Drop for Umem {
             bindings::ib_umem_release(self.0.as_ptr());
             bindings::put_device((*device).dma_device);
             bindings::put_device(core_device(device));
+        }
+    }
+}
+
+/// Reads the pages of a [`Umem`], which it may outlive. The program and the device may be writing
+/// them at the same time.
+///
+/// # Invariants
+///
+/// It holds a reference to each of `pages`.
+pub struct Reader {
+    pages: KVVec<*mut bindings::page>,
+    /// Where the memory starts in the first page.
+    start: usize,
+}
+
+// SAFETY: A reference to a page may be put from any thread.
+unsafe impl Send for Reader {}
+
+// SAFETY: A shared reference only copies from the pages.
+unsafe impl Sync for Reader {}
+
+impl Reader {
+    /// The `T` at `offset`, if it is within one of the pages. Works in any context.
+    pub fn read<T: FromBytes>(&self, offset: usize) -> Option<T> {
+        let at = self.start.checked_add(offset)?;
+        let (within, size) = (at % PAGE_SIZE, size_of::<T>());
+        let page = (self.pages.get(at / PAGE_SIZE)).filter(|_| size <= PAGE_SIZE - within)?;
+        let mut value = T::new_zeroed();
+        // SAFETY: The page is alive by the type invariant, the range is within it, and any `size`
+        // bytes make a `T`.
+        unsafe { bindings::rdma_helper_read_page((&raw mut value).cast(), *page, within, size) };
+        Some(value)
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        for &page in &self.pages {
+            // SAFETY: The reference is ours by the type invariant.
+            unsafe { bindings::rdma_helper_put_page(page) };
         }
     }
 }

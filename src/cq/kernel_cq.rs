@@ -14,7 +14,7 @@ use kernel::{
     rbtree::{RBTree, RBTreeNode},
     sync::{
         atomic::{AtomicFlag, Relaxed},
-        new_spinlock_irq, Arc, SpinLockIrq,
+        new_spinlock_irq, Arc, SpinLockIrq, SpinLockIrqGuard,
     },
     time::Delta,
 };
@@ -40,14 +40,39 @@ struct State {
     armed: bool,
     /// Whether the timer runs in place of the arm doorbell.
     holding: bool,
-    overrun_reported: bool,
+    /// Whether the consumer has yet to hear of an overrun.
+    owes_error: bool,
+    /// The value of `ring.consumed()` at which the backlog's `draining` QPs can be flushed.
+    horizon: u32,
 }
 
+impl State {
+    /// Whether a poll has anything to do in the ring.
+    #[inline]
+    fn has_entries(&mut self) -> bool {
+        self.ring.peek().is_some() || self.ring.is_overrun()
+    }
+}
+
+type QpList = RBTree<usize, (Arc<Queues>, Sides)>;
+
 /// Each QP has one node, which moves between the trees, so that failing allocates nothing.
+///
+/// What the device completed before a QP failed comes before its flush. So a QP waits until the
+/// entries that were in the ring after its failure have been polled.
 #[derive(Default)]
 struct Backlog {
-    idle: RBTree<QueueGroup, ()>,
-    due: RBTree<QueueGroup, ()>,
+    idle: QpList,
+    /// Failed since the horizon was set.
+    due: QpList,
+    /// Failed before the horizon was set.
+    draining: QpList,
+}
+
+impl Backlog {
+    fn is_empty(&self) -> bool {
+        self.due.is_empty() && self.draining.is_empty()
+    }
 }
 
 #[pin_data]
@@ -57,22 +82,21 @@ struct Shared {
     /// The innermost lock, so that a QP can join the backlog of any CQ from anywhere.
     #[pin]
     backlog: SpinLockIrq<Backlog>,
-    /// Whether any QP is due. It changes under `backlog`.
+    /// Whether any QP is due or draining. It changes under `backlog`.
     has_backlog: AtomicFlag,
     events: CqEvents,
 }
 
-impl Sleeper for Shared {
-    fn wake(&self) {
-        let mut guard = self.state.lock();
+impl Shared {
+    /// Calls the consumer's handlers if it waits for something that is there, and else arms.
+    fn notify(&self, mut guard: SpinLockIrqGuard<'_, State>) {
         let state = &mut *guard;
-        state.holding = false;
-        let waiting = self.has_backlog.load(Relaxed) || state.ring.peek().is_some();
+        let waiting = self.has_backlog.load(Relaxed) || state.has_entries();
         let notify = waiting && mem::take(&mut state.armed);
         if state.armed {
             state.ring.arm(&state.doorbells);
         }
-        let broken = state.ring.is_overrun() && !mem::replace(&mut state.overrun_reported, true);
+        let broken = mem::take(&mut state.owes_error);
         drop(guard);
 
         if broken {
@@ -81,6 +105,14 @@ impl Sleeper for Shared {
         if notify {
             self.events.completion();
         }
+    }
+}
+
+impl Sleeper for Shared {
+    fn wake(&self) {
+        let mut state = self.state.lock();
+        state.holding = false;
+        self.notify(state);
     }
 }
 
@@ -101,7 +133,8 @@ impl KernelCq {
             moderation: Moderation::default(),
             armed: false,
             holding: false,
-            overrun_reported: false,
+            owes_error: false,
+            horizon: 0,
         };
         let shared = pin_init!(Shared {
             state <- new_spinlock_irq!(state),
@@ -125,6 +158,14 @@ impl KernelCq {
         }
     }
 
+    /// Makes up for an event that the device may have replaced with a throttle event.
+    pub(super) fn sweep(&self) {
+        let state = self.0.state.lock();
+        if !state.holding {
+            self.0.notify(state);
+        }
+    }
+
     #[inline]
     pub(super) fn poll(&self, out: &mut Completions<'_>) {
         let mut guard = self.0.state.lock();
@@ -133,9 +174,12 @@ impl KernelCq {
         // A faulty device could keep the ring full of entries that complete nothing.
         let mut budget = state.ring.entries();
         while out.room() != 0 && budget != 0 {
+            if self.0.has_backlog.load(Relaxed) && !self.flush(state, out) {
+                break;
+            }
             let Some(cqe) = state.ring.peek() else {
-                if self.0.has_backlog.load(Relaxed) || state.ring.is_overrun() {
-                    self.flush(state, out);
+                if state.ring.is_overrun() {
+                    self.fail_all(state);
                 }
                 break;
             };
@@ -150,21 +194,37 @@ impl KernelCq {
         state.moderation.polled(room.wrapping_sub(out.room()));
     }
 
+    /// Flushes the QPs whose earlier entries have all been polled. Returns whether room is left.
     #[cold]
-    fn flush(&self, state: &mut State, out: &mut Completions<'_>) {
-        if state.ring.is_overrun() && !state.overrun_reported {
-            self.0.set(Delta::ZERO);
-        }
+    fn flush(&self, state: &mut State, out: &mut Completions<'_>) -> bool {
         loop {
-            let due = self.0.backlog.lock().due.keys().next().copied();
-            // What the device completed before a QP failed comes first, so the ring must be
-            // seen empty after the QP is seen due.
-            match due.and_then(|name| state.qps.get(&name)) {
-                Some((qp, sides)) if state.ring.peek().is_none() && qp.flush(self, *sides, out) => {
-                }
-                _ => return,
+            let mut guard = self.0.backlog.lock();
+            let backlog = &mut *guard;
+            if backlog.draining.is_empty() {
+                mem::swap(&mut backlog.due, &mut backlog.draining);
+                state.horizon = state.ring.consumed().wrapping_add(state.ring.waiting());
+            }
+            let is_ahead = state.horizon.wrapping_sub(state.ring.consumed()) as i32 > 0;
+            let is_held_up = is_ahead && state.ring.peek().is_some();
+            let next = backlog.draining.values().next().filter(|_| !is_held_up);
+            let Some((qp, sides)) = next.cloned() else {
+                return true;
+            };
+            drop(guard);
+            if !qp.flush(self, sides, out) || out.room() == 0 {
+                return false;
             }
         }
+    }
+
+    /// Ends an overrun. Any QP may have lost a completion, but the CQ can serve new ones: ib_core
+    /// keeps a pooled CQ for as long as the device.
+    #[cold]
+    fn fail_all(&self, state: &mut State) {
+        state.ring.skip_to_producer(&state.doorbells);
+        state.qps.values().for_each(|(qp, _)| qp.fault());
+        state.owes_error = true;
+        self.0.set(Delta::ZERO);
     }
 
     pub(super) fn arm(&self) -> bool {
@@ -187,7 +247,7 @@ impl KernelCq {
                 None => state.ring.arm(&state.doorbells),
             }
         }
-        has_backlog || state.ring.peek().is_some()
+        has_backlog || state.has_entries()
     }
 
     pub(super) fn moderate(&self, count: u16, period_us: u16) {
@@ -202,10 +262,10 @@ impl KernelCq {
         self.0.state.lock().ring.consumed()
     }
 
-    /// Makes the QP called `name` due for flushing. The caller holds that QP's lock.
-    pub(crate) fn join_backlog(&self, name: QueueGroup) {
+    /// Makes `qp` due for flushing. The caller holds that QP's lock.
+    pub(crate) fn join_backlog(&self, qp: &Queues) {
         let mut backlog = self.0.backlog.lock();
-        if let Some(node) = backlog.idle.remove_node(&name) {
+        if let Some(node) = backlog.idle.remove_node(&qp.key()) {
             backlog.due.insert(node);
             self.0.has_backlog.store(true, Relaxed);
             self.0.set(Delta::ZERO);
@@ -213,44 +273,61 @@ impl KernelCq {
     }
 
     /// Undoes [`Self::join_backlog`], under the same lock.
-    pub(crate) fn leave_backlog(&self, name: QueueGroup) {
-        let mut backlog = self.0.backlog.lock();
-        if let Some(node) = backlog.due.remove_node(&name) {
+    pub(crate) fn leave_backlog(&self, qp: &Queues) {
+        let (backlog, key) = (&mut *self.0.backlog.lock(), qp.key());
+        let node = backlog.draining.remove_node(&key);
+        if let Some(node) = node.or_else(|| backlog.due.remove_node(&key)) {
             backlog.idle.insert(node);
-            self.0.has_backlog.store(!backlog.due.is_empty(), Relaxed);
+            self.0.has_backlog.store(!backlog.is_empty(), Relaxed);
         }
     }
 
-    /// Starts to complete `sides` of `qp`, whose names no other QP has.
+    /// Lets `sides` of `qp` be flushed here.
     pub(crate) fn attach(&self, qp: &Arc<Queues>, sides: Sides) -> Result {
-        let [send, receive] = qp
-            .groups
-            .map(|name| RBTreeNode::new(name, (qp.clone(), sides), GFP_KERNEL));
-        let (send, receive, idle) = (send?, receive?, RBTreeNode::new(qp.name(), (), GFP_KERNEL)?);
-        // An earlier QP with these names may have left entries, if it could not be reset.
-        self.discard(qp);
-        let mut state = self.0.state.lock();
-        state.qps.insert(send);
-        state.qps.insert(receive);
-        self.0.backlog.lock().idle.insert(idle);
+        let node = RBTreeNode::new(qp.key(), (qp.clone(), sides), GFP_KERNEL)?;
+        self.0.backlog.lock().idle.insert(node);
         Ok(())
-    }
-
-    /// Drops the entries of `qp` that are in the ring.
-    pub(crate) fn discard(&self, qp: &Queues) {
-        let state = &mut *self.0.state.lock();
-        state.ring.discard(&state.doorbells, qp.groups);
     }
 
     /// Undoes [`Self::attach`], if that was done. The caller has a reference of its own to `qp`.
     pub(crate) fn detach(&self, qp: &Queues) {
-        let mut state = self.0.state.lock();
-        for name in &qp.groups {
-            state.qps.remove(name);
+        // A poll may be flushing the QP.
+        let _state = self.0.state.lock();
+        let backlog = &mut *self.0.backlog.lock();
+        for list in [&mut backlog.idle, &mut backlog.due, &mut backlog.draining] {
+            list.remove(&qp.key());
         }
-        let mut backlog = self.0.backlog.lock();
-        backlog.idle.remove(&qp.name());
-        backlog.due.remove(&qp.name());
-        self.0.has_backlog.store(!backlog.due.is_empty(), Relaxed);
+        self.0.has_backlog.store(!backlog.is_empty(), Relaxed);
+    }
+
+    /// Gives the entries of `groups`, which no other QP has, to `sides` of `qp`.
+    pub(crate) fn route(&self, groups: [QueueGroup; 2], qp: &Arc<Queues>, sides: Sides) -> Result {
+        let nodes = groups.map(|group| RBTreeNode::new(group, (qp.clone(), sides), GFP_KERNEL));
+        let [send, receive] = nodes;
+        let (send, receive) = (send?, receive?);
+        // An earlier QP with these ids may have left entries, if it could not be reset.
+        self.discard(groups);
+        let mut state = self.0.state.lock();
+        state.qps.insert(send);
+        state.qps.insert(receive);
+        Ok(())
+    }
+
+    /// Undoes [`Self::route`], if that was done. The caller has a reference of its own to the QP.
+    pub(crate) fn unroute(&self, groups: [QueueGroup; 2]) {
+        let mut state = self.0.state.lock();
+        for group in &groups {
+            state.qps.remove(group);
+        }
+    }
+
+    /// Drops the entries of `groups` that are in the ring.
+    pub(crate) fn discard(&self, groups: [QueueGroup; 2]) {
+        let state = &mut *self.0.state.lock();
+        let before = state.ring.consumed();
+        state.ring.discard(&state.doorbells, groups);
+        // The entries that are left have moved up by as many places, at most.
+        let gap = state.ring.consumed().wrapping_sub(before);
+        state.horizon = state.horizon.wrapping_add(gap);
     }
 }

@@ -2,10 +2,14 @@
 
 //! What all QPs of the RDMA engine have in common, whoever posts to them.
 
-use super::table::Listing;
+use super::table::{Listing, QpTable};
 use crate::{device::Mana, port};
-use gdma::{object::Object, region::Region};
-use kernel::prelude::*;
+use gdma::{
+    object::{AnyObject, Object},
+    region::Region,
+    Gdma,
+};
+use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
     address::Path,
     command::{
@@ -18,6 +22,7 @@ use mana_hw::{
 };
 use rdma::{
     detail::Detail,
+    event::QpEvents,
     port::Operations as _,
     qp::{Attributes, Capacity, Change, Init, Kind, State},
 };
@@ -123,16 +128,16 @@ impl<M: Send + Sync + 'static, const N: usize> Rings<M, N> {
     /// Sends `command`, which makes a QP of the rings. Dropping the box destroys that.
     pub(super) fn create<C: Command, D: Command + Send + Sync + 'static>(
         mut self,
-        mana: &Mana,
+        gdma: &Arc<Gdma>,
+        adapter: AdapterHandle,
         command: &C,
         name: impl FnOnce(&C::Reply) -> QpHandle,
         destroy: impl FnOnce(Handle) -> D,
-    ) -> Result<(C::Reply, Handle, KBox<dyn Send + Sync>)> {
-        let adapter = mana.adapter()?.handle();
-        let (created, memory) = mana.gdma.create(command, self.0.each_mut())?;
+    ) -> Result<(C::Reply, Handle, KBox<dyn AnyObject>)> {
+        let (created, memory) = gdma.create(command, self.0.each_mut())?;
         let qp = name(&created);
         let handle = Handle { adapter, qp };
-        let object = Object::new(&mana.gdma, destroy(handle), memory);
+        let object = Object::new(gdma, destroy(handle), memory);
         Ok((created, handle, KBox::new(object, GFP_KERNEL)?))
     }
 }
@@ -149,27 +154,35 @@ pub(super) struct EngineQp {
     pub(super) listing: Listing,
     pub(super) handle: Handle,
     ids: Ids,
-    kind: Kind,
+}
+
+/// Checks that a QP of `kind` that has the `present` attributes may make `change`.
+pub(super) fn check(mana: &Mana, kind: Kind, present: &Attributes, change: &Change) -> Result {
+    let within = |reads: Option<u8>, limit| reads.is_none_or(|reads| u32::from(reads) <= limit);
+    let allowed = change.is_allowed(kind, present.state)
+        && change
+            .port
+            .is_none_or(|port| mana.netdev(port.into()).is_some())
+        && within(change.max_rd_atomic, mana.limits.max_qp_init_rd_atom)
+        && within(change.max_dest_rd_atomic, mana.limits.max_qp_rd_atom);
+    allowed.then_some(()).ok_or(EINVAL)
 }
 
 impl EngineQp {
     /// Lists a QP that firmware made for a `C`, after checking `all` the ids that it gave.
     pub(super) fn new<C: Command>(
-        mana: &Mana,
-        init: &Init<'_, Mana>,
+        gdma: &Gdma,
+        table: &Arc<QpTable>,
+        events: &QpEvents,
         handle: Handle,
         ids: Ids,
         all: &[QueueId],
     ) -> Result<Self> {
-        let bad = |id: &QueueId| mana.gdma.bad_reply::<C>("queue id", id.0);
+        let bad = |id: &QueueId| gdma.bad_reply::<C>("queue id", id.0);
         if let Some(id) = all.iter().find(|id| !id.is_valid()) {
             return Err(bad(id));
         }
-        let groups = [
-            QueueGroup::of_send(ids.send),
-            QueueGroup::of_receive(ids.receive),
-        ];
-        let listing = mana.adapter()?.qps.insert(groups, init.events.clone());
+        let listing = table.insert(QueueGroup::of_qp(ids.send, ids.receive), events.clone());
         Ok(Self {
             listing: listing.map_err(|error| {
                 if error == EEXIST {
@@ -180,7 +193,6 @@ impl EngineQp {
             })?,
             handle,
             ids,
-            kind: init.kind,
         })
     }
 
@@ -188,23 +200,13 @@ impl EngineQp {
         self.ids.receive.0
     }
 
-    /// The command for `change`, if a QP that has `present` attributes may make it.
+    /// The command for `change` on a QP that has the `present` attributes.
     pub(super) fn command(
         &self,
         mana: &Mana,
         present: &Attributes,
         change: &Change,
     ) -> Result<ModifyQp> {
-        let within = |reads: Option<u8>, limit| reads.is_none_or(|reads| u32::from(reads) <= limit);
-        let allowed = change.is_allowed(self.kind, present.state)
-            && change
-                .port
-                .is_none_or(|port| mana.netdev(port.into()).is_some())
-            && within(change.max_rd_atomic, mana.limits.max_qp_init_rd_atom)
-            && within(change.max_dest_rd_atomic, mana.limits.max_qp_rd_atom);
-        if !allowed {
-            return Err(EINVAL);
-        }
         let mut command = self.handle.modify(change);
         if let Some(route) = &change.route {
             let netdev = mana

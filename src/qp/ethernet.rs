@@ -7,11 +7,11 @@ use super::engine;
 use crate::{
     cq::{EthernetCq, Listener},
     device::Mana,
-    wq::{IdleRing, Loan},
+    wq::{user_ring, IdleRing, Loan},
 };
 use gdma::{
-    cq_table::Installed,
     object::Object,
+    vector::{Attached, Vector},
     vport::{self, Vport},
 };
 use kernel::{
@@ -23,14 +23,36 @@ use mana_hw::{
     command::ethernet::{CreateWq, DestroyWq, Direction, Steer, HASH_KEY_SIZE, STEERING_ENTRIES},
     id::{CqId, QueueId},
 };
-use rdma::{detail::Detail, qp::Init, udata::User, umem::Umem, wq::Table};
+use rdma::{
+    detail::Detail, qp::Init, udata::User, umem::Umem, work::WorkQueue as SweepQueue, wq::Table,
+};
 
 struct Claim {
-    vport: Vport,
+    vport: Arc<Vport>,
+    vectors: KVec<Vector<Listener>>,
     port: u32,
     users: u32,
     /// A port has one steering table, and so one RSS QP at most.
     is_steered: bool,
+}
+
+impl Claim {
+    fn new(user: &User<'_, Mana>, port: u32, pd_number: u32) -> Result<Self> {
+        let (mana, doorbell) = (user.device, user.context.doorbell_page());
+        let (vport, eqs) = Vport::new(&mana.gdma, port, pd_number, doorbell)?;
+        let mut vectors = KVec::new();
+        for eq in eqs {
+            let vector = Vector::new(eq, SweepQueue::system(), mana.throttles.clone())?;
+            vectors.push(vector, GFP_KERNEL)?;
+        }
+        Ok(Self {
+            vport,
+            vectors,
+            port,
+            users: 0,
+            is_steered: false,
+        })
+    }
 }
 
 /// The port that the QPs of one protection domain share. Firmware ties a port to one domain.
@@ -53,17 +75,7 @@ impl PortShare {
         let mut guard = self.claim.lock();
         let claim = match &mut *guard {
             Some(claim) if claim.port == port => claim,
-            vacant @ None if !steers => vacant.insert(Claim {
-                vport: Vport::new(
-                    &user.device.gdma,
-                    port,
-                    self.pd_number,
-                    user.context.doorbell_page(),
-                )?,
-                port,
-                users: 0,
-                is_steered: false,
-            }),
+            vacant @ None if !steers => vacant.insert(Claim::new(user, port, self.pd_number)?),
             _ => return Err(EINVAL),
         };
         if steers && core::mem::replace(&mut claim.is_steered, true) {
@@ -89,6 +101,14 @@ impl PortUse {
     fn with<T>(&self, access: impl FnOnce(&Vport) -> T) -> Result<T> {
         Ok(access(&self.claim.lock().as_ref().ok_or(ENODEV)?.vport))
     }
+
+    /// ethtool can leave a port with fewer EQs than the device has completion vectors.
+    fn vector(&self, number: u32) -> Result<Vector<Listener>> {
+        let claim = self.claim.lock();
+        let vectors = &claim.as_ref().ok_or(ENODEV)?.vectors;
+        let index = (number as usize).checked_rem(vectors.len()).ok_or(ENODEV)?;
+        vectors.get(index).cloned().ok_or(ENODEV)
+    }
 }
 
 impl Drop for PortUse {
@@ -103,7 +123,7 @@ impl Drop for PortUse {
 
 /// A work queue and its completion queue, made of two borrowed rings.
 struct WorkQueue {
-    listener: Option<Installed<Listener>>,
+    listener: Option<Attached<Listener>>,
     object: Object<DestroyWq, [Option<Umem>; 2]>,
     loans: [Loan; 2],
     id: QueueId,
@@ -119,8 +139,8 @@ impl WorkQueue {
         cq: &EthernetCq,
     ) -> Result<Self> {
         let mut loans = [ring.borrow(mana)?, cq.ring.borrow(mana)?];
-        let (vport, event_queue) =
-            port.with(|port| (port.handle(), port.event_queue(cq.vector)))?;
+        let (vport, vector) = (port.with(Vport::handle)?, port.vector(cq.vector)?);
+        let listener = Listener::for_program(cq.evented.as_ref())?;
         let direction = direction as u32;
         let command = CreateWq {
             vport,
@@ -131,7 +151,7 @@ impl WorkQueue {
             wq_size: ring.size,
             cq_size: cq.ring.size,
             moderation_context: 0,
-            event_queue,
+            event_queue: vector.id(),
             moderation: 0,
         };
         let regions = loans.each_mut().map(|loan| &mut loan.region);
@@ -151,8 +171,7 @@ impl WorkQueue {
         if !this.id.fits_doorbell() {
             return Err(mana.gdma.bad_reply::<CreateWq>("queue id", this.id.0));
         }
-        this.listener =
-            Some(Listener::Program(cq.events.clone()).install::<CreateWq>(mana, this.cq_id)?);
+        this.listener = Some(listener.attach::<CreateWq>(mana, &vector, this.cq_id)?);
         Ok(this)
     }
 }
@@ -185,7 +204,10 @@ impl RawQp {
         engine::depths(&mana.limits, &init.capacity)?;
         let cq = init.send_cq.ok_or(EINVAL)?.of_ethernet()?;
         let port = share.join(user, request.port, Direction::Send)?;
-        let ring = IdleRing::new(mana, request.address, request.size)?;
+        let ring = IdleRing::new(
+            user_ring(mana, request.address, request.size)?,
+            request.size,
+        )?;
         let queue = WorkQueue::new(mana, &port, Direction::Send, &ring, cq)?;
         user.udata.respond(&RawResponse {
             id: queue.id,

@@ -3,15 +3,17 @@
 //! Creating, changing and destroying the kernel's RC, UD and GSI QPs.
 
 use super::{
-    brakes::Brakes,
+    control::{FirmwareQp, LiveQp, Owned},
     engine::{self, EngineQp, Handle, Ids, Rings},
+    gsi::Gsi,
     queues::{Kernel, Queues},
+    QpTable,
 };
 use crate::device::Mana;
-use gdma::{doorbell::KernelDoorbells, memory::DmaMemory, region::Region};
+use gdma::{doorbell::KernelDoorbells, memory::DmaMemory, region::Region, Gdma};
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
-    command::queue::{CreateRcQp, CreateUdQp, Depths, ModifyQp},
+    command::queue::{CreatePortGsiQp, CreateRcQp, CreateUdQp, CreatedQp, Depths},
     id::{DoorbellPage, Psn},
     key::MemoryKey,
     queues::{
@@ -22,22 +24,22 @@ use mana_hw::{
     ring::WorkRing,
 };
 use rdma::{
+    detail::Detail,
+    event::QpEvents,
     port::Operations as _,
-    qp::{Attributes, Change, Init, Kind, State},
+    qp::{Attributes, Capacity, Change, Init, Kind, State},
 };
+
+/// The number of every port's GSI QP in the verbs. Its queue ids may be others.
+const GSI_QPN: u32 = 1;
 
 pub(super) struct KernelQp {
     pub(super) queues: Arc<Queues>,
-    // It leaves the table before firmware can give its ids to another QP.
-    pub(super) engine: EngineQp,
-    _object: KBox<dyn Send + Sync>,
-    brakes: Arc<Brakes>,
 }
 
-/// A QP that firmware has made. If this is dropped, it leaves the table before it is destroyed.
+/// A QP that firmware has made, and its empty queues.
 struct Created {
-    engine: EngineQp,
-    object: KBox<dyn Send + Sync>,
+    firmware: FirmwareQp,
     send: SendQueue<Kernel>,
     receive: WorkRing<DmaMemory>,
 }
@@ -48,10 +50,75 @@ fn log(depth: u32) -> Result<Log<KVVec<Pending>>> {
     })?)
 }
 
-fn rings<const N: usize>(mana: &Mana, memory: [&DmaMemory; N]) -> Result<Rings<DmaMemory, N>> {
-    Rings::new(memory.map(Some), |memory| {
-        Region::kernel(&mana.gdma, memory)
-    })
+fn rings<const N: usize>(gdma: &Arc<Gdma>, memory: [&DmaMemory; N]) -> Result<Rings<DmaMemory, N>> {
+    Rings::new(memory.map(Some), |memory| Region::kernel(gdma, memory))
+}
+
+/// All that it takes to create a datagram QP in firmware. A GSI QP keeps it for its restarts.
+pub(super) struct DatagramPlan {
+    gdma: Arc<Gdma>,
+    table: Arc<QpTable>,
+    events: QpEvents,
+    /// The command, but for its regions.
+    command: CreateUdQp,
+    sizes: [u32; 2],
+    /// The address of a GSI QP's port, if each port has one.
+    port_mac: Option<[u8; 6]>,
+}
+
+impl DatagramPlan {
+    fn new(
+        mana: &Mana,
+        init: &Init<'_, Mana>,
+        depths: Depths,
+        doorbell: DoorbellPage,
+    ) -> Result<Self> {
+        let (limits, names_port) = match init.kind {
+            Kind::Gsi => (mana.limits.for_gsi(), mana.has_gsi_per_port()),
+            _ => (mana.limits, false),
+        };
+        let port = names_port.then(|| mana.netdev(init.port).ok_or(EINVAL));
+        Ok(Self {
+            gdma: mana.gdma.clone(),
+            table: mana.adapter()?.qps.clone(),
+            events: init.events.clone(),
+            command: CreateUdQp {
+                parents: engine::parents(mana, init)?,
+                regions: Default::default(),
+                qp_type: init.kind as u32,
+                doorbell,
+                depths,
+            },
+            sizes: limits.datagram_rings(&depths).ok_or(EINVAL)?,
+            port_mac: port.transpose()?.map(|netdev| netdev.mac()),
+        })
+    }
+
+    /// Creates the QP, and returns it with its send and its receive ring.
+    pub(super) fn create(&self) -> Result<(FirmwareQp, [WorkRing<DmaMemory>; 2])> {
+        let (gdma, adapter) = (&self.gdma, self.command.parents.adapter);
+        let [sq, rq] = self.sizes.map(|size| DmaMemory::new(gdma, size));
+        let (sq, rq) = (sq?, rq?);
+        let rings = rings(gdma, [&sq, &rq])?;
+        let command = CreateUdQp {
+            regions: rings.handles(),
+            ..self.command
+        };
+        let (name, destroy) = (|it: &CreatedQp<2>| it.qp, Handle::destroy_datagram);
+        let (created, handle, object) = match self.port_mac {
+            Some(mac) => {
+                let command = CreatePortGsiQp::new(command, mac);
+                rings.create(gdma, adapter, &command, name, destroy)?
+            }
+            None => rings.create(gdma, adapter, &command, name, destroy)?,
+        };
+
+        let all @ [send, receive] = created.ids;
+        let (table, ids) = (&self.table, Ids { send, receive });
+        let engine = EngineQp::new::<CreateUdQp>(gdma, table, &self.events, handle, ids, &all)?;
+        let rings = [WorkRing::new(sq, send), WorkRing::new(rq, receive)];
+        Ok((FirmwareQp { engine, object }, rings))
+    }
 }
 
 impl Created {
@@ -69,7 +136,7 @@ impl Created {
         let [sq, responses, mmq, reads, rq] = sizes.map(|size| DmaMemory::new(&mana.gdma, size));
         let (sq, responses, mmq, reads, rq) = (sq?, responses?, mmq?, reads?, rq?);
         let log = log(depths.sends)?;
-        let rings = rings(mana, [&sq, &responses, &mmq, &reads, &rq])?;
+        let rings = rings(&mana.gdma, [&sq, &responses, &mmq, &reads, &rq])?;
         let (flags, wqe_units) = engine::fixed_wqes(&mana.limits, &depths);
         let command = CreateRcQp {
             parents,
@@ -80,8 +147,13 @@ impl Created {
             depths,
             wqe_units,
         };
-        let (created, handle, object) =
-            rings.create(mana, &command, |it| it.qp, Handle::destroy_connected)?;
+        let (created, handle, object) = rings.create(
+            &mana.gdma,
+            parents.adapter,
+            &command,
+            |it| it.qp,
+            Handle::destroy_connected,
+        )?;
 
         let [all @ .., _] = created.ids;
         let [send, _, mmq_id, read_id, receive] = all;
@@ -91,9 +163,10 @@ impl Created {
             management: WorkRing::new(mmq, mmq_id),
             read: WorkRing::new(reads, read_id),
         };
+        let (table, events) = (&mana.adapter()?.qps, &init.events);
+        let engine = EngineQp::new::<CreateRcQp>(&mana.gdma, table, events, handle, ids, &all)?;
         Ok(Self {
-            engine: EngineQp::new::<CreateRcQp>(mana, init, handle, ids, &all)?,
-            object,
+            firmware: FirmwareQp { engine, object },
             send: SendQueue::Connected(ConnectedQueue::new(
                 rings,
                 log,
@@ -104,60 +177,55 @@ impl Created {
         })
     }
 
-    fn datagram(
-        mana: &Mana,
-        init: &Init<'_, Mana>,
-        depths: Depths,
-        doorbell: DoorbellPage,
-    ) -> Result<Self> {
-        let parents = engine::parents(mana, init)?;
-        let sizes = mana.limits.datagram_rings(&depths).ok_or(EINVAL)?;
-        let [sq, rq] = sizes.map(|size| DmaMemory::new(&mana.gdma, size));
-        let (sq, rq) = (sq?, rq?);
+    fn datagram(plan: &DatagramPlan, init: &Init<'_, Mana>) -> Result<Self> {
+        let depths = plan.command.depths;
         let log = log(depths.sends)?;
-        let rings = rings(mana, [&sq, &rq])?;
-        let command = CreateUdQp {
-            parents,
-            regions: rings.handles(),
-            qp_type: init.kind as u32,
-            doorbell,
-            depths,
-        };
-        let (created, handle, object) =
-            rings.create(mana, &command, |it| it.qp, Handle::destroy_datagram)?;
-
-        let all @ [send, receive] = created.ids;
-        let ids = Ids { send, receive };
+        let (firmware, [send, receive]) = plan.create()?;
         let (dma_key, is_gsi) = (MemoryKey(init.dma_key), init.kind == Kind::Gsi);
-        let queue = DatagramQueue::new(
-            WorkRing::new(sq, send),
-            log,
-            depths.send_sges,
-            dma_key,
-            is_gsi,
-        );
+        let queue = DatagramQueue::new(send, log, depths.send_sges, dma_key, is_gsi);
         Ok(Self {
-            engine: EngineQp::new::<CreateUdQp>(mana, init, handle, ids, &all)?,
-            object,
+            firmware,
             send: SendQueue::Datagram(queue),
-            receive: WorkRing::new(rq, receive),
+            receive,
         })
     }
+}
+
+fn depths(mana: &Mana, init: &Init<'_, Mana>) -> Result<Depths> {
+    let (limits, asked) = (&mana.limits, init.capacity);
+    if init.kind != Kind::Gsi {
+        return engine::depths(limits, &asked);
+    }
+    // ib_mad does not look at the device's limits.
+    let capacity = Capacity {
+        max_send_wr: asked.max_send_wr.min(limits.max_qp_wr),
+        max_recv_wr: asked.max_recv_wr.min(limits.max_qp_wr),
+        ..asked
+    };
+    engine::depths(&limits.for_gsi(), &capacity)
 }
 
 impl KernelQp {
     pub(super) fn new(mana: &Mana, init: &Init<'_, Mana>) -> Result<Self> {
         let send_cq = init.send_cq.ok_or(EINVAL)?.of_kernel()?;
         let receive_cq = init.recv_cq.ok_or(EINVAL)?.of_kernel()?;
-        let depths = engine::depths(&mana.limits, &init.capacity)?;
+        let (adapter, depths) = (mana.adapter()?, depths(mana, init)?);
         let doorbells = KernelDoorbells::new(&mana.gdma)?;
         let receive_log = log(depths.receives)?;
-        let brakes = mana.adapter()?.brakes.clone();
-        let is_connected = init.kind == Kind::Rc;
-        let created = if is_connected {
-            Created::connected(mana, init, depths, doorbells.page())?
+        let (is_connected, is_gsi) = (init.kind == Kind::Rc, init.kind == Kind::Gsi);
+        let (created, gsi) = if is_connected {
+            (
+                Created::connected(mana, init, depths, doorbells.page())?,
+                None,
+            )
         } else {
-            Created::datagram(mana, init, depths, doorbells.page())?
+            let plan = DatagramPlan::new(mana, init, depths, doorbells.page())?;
+            let created = Created::datagram(&plan, init)?;
+            let gsi = is_gsi.then(|| Gsi::new(plan, init.port, adapter.gsi_restarts.clone()));
+            (
+                created,
+                gsi.map(|gsi| KBox::new(gsi, GFP_KERNEL)).transpose()?,
+            )
         };
 
         let receive = ReceiveQueue::new(
@@ -167,46 +235,53 @@ impl KernelQp {
             is_connected,
         );
         let work = WorkQueues::new(doorbells, created.send, receive);
-        let this = Self {
-            queues: Queues::new(
-                mana,
-                init,
-                created.engine.number(),
-                work,
-                [send_cq, receive_cq],
-            )?,
-            engine: created.engine,
-            _object: created.object,
-            brakes,
+        let number = if is_gsi {
+            GSI_QPN
+        } else {
+            created.firmware.engine.number()
         };
+        let queues = Queues::new(mana, init, number, work, [send_cq, receive_cq])?;
+        created.firmware.engine.listing.set_queues(&queues);
+        let qp = LiveQp {
+            queues: queues.clone(),
+            firmware: Some(created.firmware),
+            is_stopped: false,
+            events: init.events.clone(),
+            kernel_qps: adapter.kernel_qps.clone(),
+        };
+        *queues.control.owned.lock() = Some(Owned { qp, gsi });
+        let this = Self { queues };
         Queues::attach(&this.queues)?;
-        this.engine.listing.set_queues(&this.queues);
-        let is_gsi = init.kind == Kind::Gsi;
-        this.brakes
-            .add(this.engine.handle, this.queues.clone(), is_gsi)?;
+        adapter.kernel_qps.add(&this.queues, is_gsi)?;
         Ok(this)
     }
 
-    /// Sends `command` for `change`, and makes the queues follow. `changed` is the outcome.
+    /// Takes the QP and its queues from the `present` attributes to the `changed` ones.
     pub(super) fn modify(
         &self,
         mana: &Mana,
-        command: &ModifyQp,
         change: &Change,
+        present: &Attributes,
         changed: &Attributes,
     ) -> Result {
+        let mut owned = self.queues.control.owned.lock();
+        let Owned { qp, gsi } = (*owned).as_mut().ok_or(EIO)?;
+        if change.state == Some(State::Error) {
+            return qp.stop();
+        }
+        let command = qp.engine()?.command(mana, present, change)?;
         if change.state == Some(State::Reset) {
             // A doorbell that came after the device's reset would point into an empty ring.
             self.queues.work.lock().close();
-            return mana.change_qp(command).map(|()| self.queues.reset());
-        }
-        let sent = mana.change_qp(command);
-        if change.state == Some(State::Error) {
-            // A consumer cannot disconnect without draining, so this works with dead firmware too.
-            self.queues.fail();
+            qp.send(&command)?;
+            qp.is_stopped = false;
+            self.queues.reset();
             return Ok(());
         }
-        sent?;
+        qp.send(&command)?;
+        if let Some(gsi) = gsi {
+            gsi.record(changed.state, command);
+        }
 
         // A datagram QP has no path, and takes the MTU that its port has now.
         let port = changed.port.into();
@@ -223,22 +298,40 @@ impl KernelQp {
         }
         Ok(())
     }
+
+    pub(super) fn describe(&self, detail: &mut Detail) -> Result {
+        if let Some(Ok(engine)) = self
+            .queues
+            .control
+            .owned
+            .lock()
+            .as_ref()
+            .map(|it| it.qp.engine())
+        {
+            engine.describe(detail)?;
+        }
+        self.queues.describe(detail)
+    }
 }
 
 impl Drop for KernelQp {
     fn drop(&mut self) {
-        self.brakes.remove(&self.queues);
-        // After a reset the device writes no more CQEs, so all of the QP's can be found.
+        self.queues.control.disable();
+        let Some(Owned { qp, gsi: _gsi }) = self.queues.control.owned.lock().take() else {
+            return;
+        };
+        // After a reset the device writes no more CQEs, so all of the QP's can be found. That
+        // matters only while another QP can get its ids.
         let is_reset = self.queues.work.lock().is_reset();
         if !is_reset {
             self.queues.work.lock().close();
-            // The error is logged, and the destroy that follows decides about the memory.
-            let _ = self
-                .queues
-                .gdma
-                .call(&self.engine.handle.move_to(State::Reset));
+            if !qp.kernel_qps.is_removing() {
+                // The error is logged, and the destroy that follows decides about the memory.
+                let _ = qp.move_to(State::Reset);
+            }
             self.queues.reset();
         }
         self.queues.detach();
+        qp.kernel_qps.remove(&self.queues);
     }
 }

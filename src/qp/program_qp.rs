@@ -5,6 +5,7 @@
 use super::engine::{self, EngineQp, Handle, Ids, Rings};
 use crate::{device::Mana, wq::user_ring};
 use core::mem::offset_of;
+use gdma::object::AnyObject;
 use kernel::prelude::*;
 use mana_hw::{
     abi::{RcRequest, RcResponse, UcRequest, UcResponse},
@@ -12,14 +13,14 @@ use mana_hw::{
     id::QueueId,
 };
 use rdma::{
-    qp::{Init, Kind},
+    qp::{Attributes, Change, Init, Kind, State},
     udata::User,
 };
 
 pub(super) struct ProgramQp {
     // It leaves the table before firmware can give its ids to another QP.
     pub(super) engine: EngineQp,
-    _object: KBox<dyn Send + Sync>,
+    _object: KBox<dyn AnyObject>,
 }
 
 impl ProgramQp {
@@ -32,13 +33,23 @@ impl ProgramQp {
         }
     }
 
+    /// Makes `change` to a QP that has the `present` attributes.
+    pub(super) fn modify(&self, mana: &Mana, change: &Change, present: &Attributes) -> Result {
+        mana.gdma
+            .call(&self.engine.command(mana, present, change)?)?;
+        if change.state == Some(State::Reset) {
+            self.engine.listing.forget_fatal_event();
+        }
+        Ok(())
+    }
+
     fn reliable(
         init: &Init<'_, Mana>,
         user: &User<'_, Mana>,
         parents: Parents,
         depths: Depths,
     ) -> Result<Self> {
-        let mana = user.device;
+        let (mana, table) = (user.device, &user.device.adapter()?.qps);
         let request: RcRequest = user.udata.read(offset_of!(RcRequest, mmq_address))?;
         if request.flags & !(RcRequest::FIXED_WQES | RcRequest::MMQ) != 0 {
             return Err(EOPNOTSUPP);
@@ -62,8 +73,13 @@ impl ProgramQp {
             depths,
             wqe_units,
         };
-        let (created, handle, object) =
-            rings.create(mana, &command, |it| it.qp, Handle::destroy_connected)?;
+        let (created, handle, object) = rings.create(
+            &mana.gdma,
+            parents.adapter,
+            &command,
+            |it| it.qp,
+            Handle::destroy_connected,
+        )?;
 
         let [send, responses, mmq, reads, receive, _] = created.ids;
         let all = [
@@ -74,7 +90,8 @@ impl ProgramQp {
             if has_mmq { mmq } else { send },
         ];
         let ids = Ids { send, receive };
-        let engine = EngineQp::new::<CreateRcQp>(mana, init, handle, ids, &all)?;
+        let engine =
+            EngineQp::new::<CreateRcQp>(&mana.gdma, table, &init.events, handle, ids, &all)?;
         user.udata.respond(&RcResponse {
             ids: [send, responses, reads, receive],
             mmq_id: if has_mmq { mmq } else { QueueId(0) },
@@ -92,7 +109,7 @@ impl ProgramQp {
         parents: Parents,
         depths: Depths,
     ) -> Result<Self> {
-        let mana = user.device;
+        let (mana, table) = (user.device, &user.device.adapter()?.qps);
         let request: UcRequest = user.udata.read(size_of::<UcRequest>())?;
         if request.flags != 0 {
             return Err(EOPNOTSUPP);
@@ -107,13 +124,19 @@ impl ProgramQp {
             depths,
             reserved: 0,
         };
-        let (created, handle, object) =
-            rings.create(mana, &command, |it| it.qp, Handle::destroy_connected)?;
+        let (created, handle, object) = rings.create(
+            &mana.gdma,
+            parents.adapter,
+            &command,
+            |it| it.qp,
+            Handle::destroy_connected,
+        )?;
 
         let [send, receive, mmq, _] = created.ids;
         let all = [send, receive, mmq];
         let ids = Ids { send, receive };
-        let engine = EngineQp::new::<CreateUcQp>(mana, init, handle, ids, &all)?;
+        let engine =
+            EngineQp::new::<CreateUcQp>(&mana.gdma, table, &init.events, handle, ids, &all)?;
         user.udata.respond(&UcResponse {
             ids: all,
             reserved: 0,

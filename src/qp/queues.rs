@@ -2,15 +2,18 @@
 
 //! The data path of a kernel QP, which its posters and the pollers of its CQs share.
 
+use super::control::Control;
 use crate::{cq::KernelCq, device::Mana, mr::Mr};
 use gdma::{doorbell::KernelDoorbells, memory::DmaMemory, Gdma};
 use kernel::{
     prelude::*,
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    sync::{
+        atomic::{AtomicFlag, Relaxed},
+        new_spinlock_irq, static_lock_class, Arc, SpinLockIrq,
+    },
 };
 use mana_hw::{
     completion::{CompletionRing, Cqe},
-    id::QueueGroup,
     key::MemoryKey,
     queues::{
         connected::{ConnectedQueue, Management, Remote, Transfer},
@@ -25,6 +28,7 @@ use rdma::{
     detail::Detail,
     qp::Init,
     wc::{self, Completions, QpToken},
+    work::Work,
     wr::{self, Operation, Receives, Sends},
 };
 
@@ -41,28 +45,23 @@ impl Host for Kernel {
 pub(crate) struct Queues {
     #[pin]
     pub(super) work: SpinLockIrq<WorkQueues<Kernel>>,
-    /// The names of its send and of its receive queues.
-    pub(crate) groups: [QueueGroup; 2],
+    #[pin]
+    pub(super) control: Work<Control>,
+    /// Whether a fatal event or a CQ overrun has hit it since its last reset. Changes under `work`.
+    has_fault: AtomicFlag,
+    /// Whether a GSI QP fails its sends without posting them. Changes under `work`.
+    pub(super) drops_sends: AtomicFlag,
     send_cq: KernelCq,
     receive_cq: KernelCq,
     token: QpToken,
-    number: u32,
+    pub(super) number: u32,
     dma_key: MemoryKey,
     signal_all: bool,
     pub(super) gdma: Arc<Gdma>,
 }
 
 #[inline(always)]
-fn sges(list: &[wr::Sge]) -> impl Sges + '_ {
-    list.iter().map(|sge| Sge {
-        address: sge.addr,
-        key: MemoryKey(sge.lkey),
-        length: sge.length,
-    })
-}
-
-#[inline(always)]
-fn errno(error: PostError) -> Error {
+pub(super) fn errno(error: PostError) -> Error {
     match error {
         PostError::Full => ENOMEM,
         PostError::Invalid => EINVAL,
@@ -77,9 +76,13 @@ impl Queues {
         work: WorkQueues<Kernel>,
         [send_cq, receive_cq]: [&KernelCq; 2],
     ) -> Result<Arc<Self>> {
+        let workqueue = mana.adapter()?.workqueue.clone();
+        let class = (c"mana_rdma QP fault", static_lock_class!());
         let queues = pin_init!(Self {
-            groups: work.groups(),
             work <- new_spinlock_irq!(work),
+            control <- Work::new(workqueue, class, Control::new()),
+            has_fault: AtomicFlag::new(false),
+            drops_sends: AtomicFlag::new(false),
             send_cq: send_cq.clone(),
             receive_cq: receive_cq.clone(),
             token: init.token,
@@ -91,9 +94,18 @@ impl Queues {
         Arc::pin_init(queues, GFP_KERNEL)
     }
 
-    /// Its one name in the backlog of a CQ.
-    pub(crate) fn name(&self) -> QueueGroup {
-        self.groups[1]
+    /// Tells it from all other QPs in a list. The queue ids cannot: those of a GSI QP change.
+    pub(crate) fn key(&self) -> usize {
+        core::ptr::from_ref(self).addr()
+    }
+
+    #[inline(always)]
+    pub(super) fn sges(list: &[wr::Sge]) -> impl Sges + '_ {
+        list.iter().map(|sge| Sge {
+            address: sge.addr,
+            key: MemoryKey(sge.lkey),
+            length: sge.length,
+        })
     }
 
     /// Its one or two CQs, with what completes on each.
@@ -110,35 +122,78 @@ impl Queues {
     /// Lets its CQs hold it, until [`Self::detach`].
     pub(super) fn attach(this: &Arc<Self>) -> Result {
         this.cqs()
-            .try_for_each(|(cq, sides)| cq.attach(this, sides))
+            .try_for_each(|(cq, sides)| cq.attach(this, sides))?;
+        Self::route(this)
     }
 
     pub(super) fn detach(&self) {
+        self.unroute();
         self.cqs().for_each(|(cq, _)| cq.detach(self));
+    }
+
+    /// Has its CQs give it the entries with its present queue ids, until [`Self::unroute`].
+    pub(super) fn route(this: &Arc<Self>) -> Result {
+        let groups = this.work.lock().groups();
+        this.cqs()
+            .try_for_each(|(cq, sides)| cq.route(groups, this, sides))
+    }
+
+    pub(super) fn unroute(&self) {
+        let groups = self.work.lock().groups();
+        self.cqs().for_each(|(cq, _)| cq.unroute(groups));
+    }
+
+    pub(super) fn discard_completions(&self) {
+        let groups = self.work.lock().groups();
+        self.cqs().for_each(|(cq, _)| cq.discard(groups));
     }
 
     pub(super) fn has_failed(&self) -> bool {
         self.work.lock().has_failed()
     }
 
-    /// Flushes all that is or will be posted. The device has stopped.
+    pub(super) fn has_fault(&self) -> bool {
+        self.has_fault.load(Relaxed)
+    }
+
+    /// Has the work item stop or restart a QP that cannot go on, but may still be running.
+    pub(crate) fn fault(&self) {
+        let mut work = self.work.lock();
+        if !work.is_reset() {
+            self.has_fault.store(!work.pause(None), Relaxed);
+            self.control.run_now();
+        }
+    }
+
+    /// Completes all outstanding requests with `IB_WC_WR_FLUSH_ERR`, and any that are posted later.
+    /// The device has stopped the QP.
     pub(super) fn fail(&self) {
         let mut work = self.work.lock();
         work.fail();
         self.join_backlogs();
     }
 
+    /// The caller holds `work`.
     #[cold]
-    fn join_backlogs(&self) {
-        self.cqs().for_each(|(cq, _)| cq.join_backlog(self.name()));
+    pub(super) fn join_backlogs(&self) {
+        self.cqs().for_each(|(cq, _)| cq.join_backlog(self));
+    }
+
+    #[cold]
+    fn after_error_completion(&self, is_paused: bool) {
+        self.join_backlogs();
+        if is_paused {
+            self.control.run_now();
+        }
     }
 
     /// Forgets all requests and their completions. The device has done so.
     pub(super) fn reset(&self) {
-        self.cqs().for_each(|(cq, _)| cq.discard(self));
+        self.discard_completions();
         let mut work = self.work.lock();
         work.reset();
-        self.cqs().for_each(|(cq, _)| cq.leave_backlog(self.name()));
+        self.has_fault.store(false, Relaxed);
+        self.cqs().for_each(|(cq, _)| cq.leave_backlog(self));
     }
 
     #[inline(always)]
@@ -151,15 +206,19 @@ impl Queues {
     }
 
     #[inline(always)]
-    fn post_datagram(&self, queue: &mut DatagramQueue<Kernel>, wr: wr::Send<'_, Mana>) -> Result {
+    pub(super) fn post_datagram(
+        &self,
+        queue: &mut DatagramQueue<Kernel>,
+        wr: wr::Send<'_, Mana>,
+    ) -> Result {
         let to = wr.destination()?;
         let to = Destination {
-            route: to.ah.0.address(),
+            route: to.ah.route.address(),
             qp: to.qp,
             qkey: to.qkey,
         };
         queue
-            .post(wr.id(), self.flags(&wr), to, sges(wr.sges()?))
+            .post(wr.id(), self.flags(&wr), to, Self::sges(wr.sges()?))
             .map_err(errno)
     }
 
@@ -189,7 +248,7 @@ impl Queues {
             }
         };
         queue
-            .post(id, flags, transfer, sges(wr.sges()?))
+            .post(id, flags, transfer, Self::sges(wr.sges()?))
             .map_err(errno)
     }
 
@@ -200,7 +259,7 @@ impl Queues {
             Sender::Datagram(queue) => list.try_for_each(|wr| self.post_datagram(queue, wr)),
             Sender::Connected(queue) => list.try_for_each(|wr| self.post_connected(queue, wr)),
             Sender::Flushing(log) => {
-                self.send_cq.join_backlog(self.name());
+                self.send_cq.join_backlog(self);
                 // The opcode of a failed completion is undefined, and a drain posts a WRITE even
                 // to a datagram QP.
                 list.try_for_each(|wr| log.post_flushed(wr.id(), Opcode::Send).map_err(errno))
@@ -214,10 +273,11 @@ impl Queues {
     #[inline]
     pub(super) fn post_recv(&self, list: &mut Receives<'_, Mana>) -> Result {
         let mut work = self.work.lock();
-        let result = list.try_for_each(|id, list| work.post_receive(id, sges(list)).map_err(errno));
+        let result =
+            list.try_for_each(|id, list| work.post_receive(id, Self::sges(list)).map_err(errno));
         work.announce_receives();
         if work.has_failed() {
-            self.receive_cq.join_backlog(self.name());
+            self.receive_cq.join_backlog(self);
         }
         result
     }
@@ -234,7 +294,7 @@ impl Queues {
     ) {
         let mut work = self.work.lock();
         if work.poll(ring, first, sides, budget, &mut Reporter { qp: self, out }) {
-            self.join_backlogs();
+            self.after_error_completion(work.is_paused());
         }
     }
 
@@ -243,7 +303,7 @@ impl Queues {
         let mut work = self.work.lock();
         let done = work.flush(sides, &mut Reporter { qp: self, out });
         if done {
-            cq.leave_backlog(self.name());
+            cq.leave_backlog(self);
         }
         done
     }

@@ -64,11 +64,10 @@ impl FatalHandler for QpTable {
     fn qp_failed(&self, qp: QueueId) {
         let events = match self.entries.lock().get_mut(&QueueGroup::of_receive(qp)) {
             Some(Some(entry)) if qp.is_valid() => {
-                entry.had_fatal_event = true;
-                // There may be no error CQE, and consumers count on the flush.
                 if let Some(queues) = &entry.queues {
-                    queues.fail();
+                    return queues.fault();
                 }
+                entry.had_fatal_event = true;
                 entry.events.clone()
             }
             _ => return,
@@ -97,7 +96,7 @@ impl Listing {
         self.with_entry(|entry| entry.had_fatal_event = false);
     }
 
-    /// Lets a fatal event flush the `queues` of a kernel QP.
+    /// Sends fatal events to the `queues` of a kernel QP, which tell the consumer.
     pub(super) fn set_queues(&self, queues: &Arc<Queues>) {
         self.with_entry(|entry| entry.queues = Some(queues.clone()));
     }

@@ -94,7 +94,7 @@ wire! {
         request: MessageHeader,
         reply: MessageHeader,
         device: u32,
-        /// Any number; the reply repeats it.
+        /// Any number. The reply may repeat it.
         activity: u32,
     }
 
@@ -127,11 +127,36 @@ impl RequestHeader {
         }
     }
 
-    /// Whether `reply` answers this request, and not an earlier one that timed out.
-    #[inline]
-    pub fn is_answered_by(&self, reply: &ReplyHeader) -> bool {
-        reply.reply.code == self.request.code && reply.activity == self.activity
+    /// The fields of this request that `reply` repeats.
+    pub fn echo_in(&self, reply: &ReplyHeader) -> Echo {
+        Echo {
+            code: reply.reply.code == self.request.code,
+            activity: reply.activity == self.activity,
+        }
     }
+
+    /// Whether `reply` can answer this request, from firmware that repeats `expected`.
+    pub fn is_answered_by(&self, reply: &ReplyHeader, expected: Echo) -> bool {
+        let found = self.echo_in(reply);
+        (found.code || !expected.code) && (found.activity || !expected.activity)
+    }
+}
+
+/// Which fields of a request firmware repeats in its reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Echo {
+    /// The message type.
+    pub code: bool,
+    /// The activity id.
+    pub activity: bool,
+}
+
+impl Echo {
+    /// Both. mana.ko demands this of the replies to Ethernet commands.
+    pub const ALL: Self = Self {
+        code: true,
+        activity: true,
+    };
 }
 
 impl ReplyHeader {

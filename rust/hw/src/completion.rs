@@ -125,6 +125,44 @@ impl Cqe {
     }
 }
 
+/// How many of the numbers below `count` satisfy `holds`, which is true of a prefix of them.
+fn prefix_length(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
+    let (mut low, mut high) = (0, count);
+    while low < high {
+        let middle = low + (high - low) / 2;
+        if holds(middle) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    low
+}
+
+/// The entry that the device wrote last. Two of these differ if it wrote any between them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Newest {
+    /// The device's producer index, modulo eight laps.
+    producer: u32,
+    /// The entry itself tells two positions apart that are eight laps from each other.
+    words: [u64; 3],
+}
+
+impl Newest {
+    /// Searches a ring of `entries` by its owner bits. `read` gives the entry at a byte offset.
+    pub fn find(entries: u32, read: impl Fn(u32) -> [u64; 8]) -> Self {
+        let entry = |slot: u32| read(slot.wrapping_mul(CQE_SIZE));
+        let owner = |slot| (entry(slot)[7] >> (32 + OWNER_SHIFT)) as u32;
+        let lap = owner(0);
+        let written = prefix_length(entries, |slot| owner(slot) == lap);
+        let [first, second, third, ..] = entry(written.saturating_sub(1));
+        Self {
+            producer: lap.wrapping_mul(entries).wrapping_add(written),
+            words: [first, second, third],
+        }
+    }
+}
+
 /// A ring that the device fills with entries.
 ///
 /// Indices run on past the end of the ring, and start at the second lap so that zeroed memory
@@ -166,10 +204,29 @@ impl<M: Memory> CompletionRing<M> {
         self.head.wrapping_sub(self.entries())
     }
 
-    /// Whether the device has overwritten an unread entry. The ring stays empty from then on.
+    /// Whether the device has overwritten an unread entry. The ring then stays empty until
+    /// [`Self::skip_to_producer`].
     #[inline]
     pub fn is_overrun(&self) -> bool {
         self.overrun
+    }
+
+    /// Gives up all unread entries, and ends an overrun.
+    ///
+    /// The device hears of the consumer index only once in four laps. It cannot notice an overrun,
+    /// and goes on writing.
+    pub fn skip_to_producer(&mut self, doorbells: &impl Doorbells) {
+        let producer = Newest::find(self.entries(), |offset| self.memory.read(offset)).producer;
+        let unread = producer.wrapping_sub(self.head) & (self.entries() * LAPS - 1);
+        (self.head, self.overrun) = (self.head.wrapping_add(unread), false);
+        self.keep_pace(doorbells);
+    }
+
+    /// How many entries wait to be read.
+    pub fn waiting(&self) -> u32 {
+        prefix_length(self.entries(), |step| {
+            self.is_produced(self.head.wrapping_add(step))
+        })
     }
 
     /// The trailer at `index`, and how many laps its owner bits are ahead of that index.
@@ -243,8 +300,7 @@ impl<M: Memory> CompletionRing<M> {
 
     /// Takes the entries of `groups` out of the ring, and keeps the others in order.
     pub fn discard(&mut self, doorbells: &impl Doorbells, groups: [QueueGroup; 2]) {
-        let indices = (0..self.entries()).map(|step| self.head.wrapping_add(step));
-        let waiting = indices.take_while(|&index| self.is_produced(index)).count() as u32;
+        let waiting = self.waiting();
         self.memory.read_barrier();
 
         let mut gap = 0u32;

@@ -81,6 +81,11 @@ impl QueueGroup {
         Self::from_completion(id.0 & MASK_24)
     }
 
+    /// The groups of a QP with these send and receive queues.
+    pub fn of_qp(send: QueueId, receive: QueueId) -> [Self; 2] {
+        [Self::of_send(send), Self::of_receive(receive)]
+    }
+
     /// The group that the last word of a CQE names.
     #[inline]
     pub(crate) fn from_completion(word: u32) -> Self {

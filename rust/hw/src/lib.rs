@@ -23,6 +23,7 @@ pub mod moderation;
 pub mod queues;
 pub mod ring;
 pub mod status;
+pub mod wakeup;
 pub mod wqe;
 
 /// The unit in which the device addresses memory and doorbells.

@@ -21,6 +21,15 @@ const MAX_RDMA_CQE: u32 = 1 << 22;
 /// The largest ring of an Ethernet work queue.
 const MAX_ETHERNET_RING: u32 = 1 << 20;
 
+/// User space reads counts as an `int`.
+const MAX_COUNT: u32 = i32::MAX as u32;
+
+/// QP attributes and CM messages hold a number of READs in one byte.
+const MAX_READS: u32 = u8::MAX as u32;
+
+/// ib_mad sends a header and a payload.
+const GSI_SEND_SGES: u32 = 2;
+
 /// Optional abilities of the firmware.
 #[derive(Clone, Copy, Debug)]
 pub enum Feature {
@@ -38,6 +47,8 @@ pub enum Feature {
     ExtendedWqe = 9,
     /// A requester SQ may be a plain power of two.
     PowerOfTwoSq = 14,
+    /// Each port can have a GSI QP, and not just the first.
+    GsiOnEveryPort = 15,
 }
 
 /// The limits of one device, under their names in the verbs.
@@ -56,6 +67,7 @@ pub struct Limits {
     pub max_qp_rd_atom: u32,
     pub max_qp_init_rd_atom: u32,
     pub page_size_cap: u64,
+    reported_send_sges: u32,
     features: u64,
 }
 
@@ -69,20 +81,21 @@ impl Limits {
         let sends = reported.requester_sq_bytes / wqe::MAX_SEND_SIZE;
         let receives = reported.requester_rq_bytes / wqe::MAX_RECEIVE_SIZE;
         Self {
-            max_qp: reported.queue_pairs,
+            max_qp: reported.queue_pairs.min(MAX_COUNT),
             // Sequence numbers and ring offsets must not lap a queue in their 24 bits.
             max_qp_wr: sends.min(receives).min(1 << 19),
             // An extended header, or the address of a datagram, takes the room of one.
             max_send_sge: (reported.send_sges.min(wqe::MAX_SEND_SGES)).saturating_sub(1),
             max_recv_sge: reported.receive_sges.min(wqe::MAX_RECEIVE_SGES),
-            max_cq: reported.completion_queues,
+            max_cq: reported.completion_queues.min(MAX_COUNT),
             max_cqe: MAX_RDMA_CQE,
             max_mr: reported.memory_regions.min(MemoryKey::MAX_INDEX),
             max_mw: reported.memory_windows.min(MemoryKey::MAX_INDEX),
-            max_pd: reported.protection_domains,
-            max_qp_rd_atom: reported.inbound_reads,
-            max_qp_init_rd_atom: reported.outbound_reads,
+            max_pd: reported.protection_domains.min(MAX_COUNT),
+            max_qp_rd_atom: reported.inbound_reads.min(MAX_READS),
+            max_qp_init_rd_atom: reported.outbound_reads.min(MAX_READS),
             page_size_cap: PAGE_SIZES | if large_pages { LARGE_PAGE_SIZES } else { 0 },
+            reported_send_sges: reported.send_sges,
             features: reported.features,
         }
     }
@@ -91,11 +104,11 @@ impl Limits {
     pub fn ethernet(reported: &Resources) -> Self {
         let max_qp_wr = MAX_ETHERNET_RING / wqe::MAX_SEND_SIZE;
         Self {
-            max_qp: reported.send_queues.min(reported.receive_queues),
+            max_qp: (reported.send_queues.min(reported.receive_queues)).min(MAX_COUNT),
             max_qp_wr,
             max_send_sge: wqe::MAX_SEND_SGES,
             max_recv_sge: wqe::MAX_RECEIVE_SGES,
-            max_cq: reported.completion_queues,
+            max_cq: reported.completion_queues.min(MAX_COUNT),
             max_cqe: max_qp_wr,
             max_mr: reported.memory_regions.min(MemoryKey::MAX_INDEX),
             max_pd: 0x6000,
@@ -118,6 +131,33 @@ impl Limits {
     /// Whether the kernel can have RC QPs and fast memory regions.
     pub fn has_kernel_rc(&self) -> bool {
         self.has(Feature::ExtendedWqe) && self.has(Feature::PowerOfTwoSq)
+    }
+
+    /// The limits of a GSI QP. As with mana_ib, its two SGEs may be all that firmware reports.
+    pub fn for_gsi(&self) -> Self {
+        Self {
+            max_send_sge: (self.reported_send_sges.min(GSI_SEND_SGES)).max(self.max_send_sge),
+            ..*self
+        }
+    }
+
+    /// The first limit that is too small for ib_mad: its name, its value, and the least that works.
+    pub fn gsi_shortfall(&self) -> Option<(&'static str, u32, u32)> {
+        let needs = [
+            ("max_qp", self.max_qp, 1),
+            ("max_cq", self.max_cq, 1),
+            ("max_pd", self.max_pd, 1),
+            ("max_mr", self.max_mr, 1),
+            // No ring is smaller than a page.
+            (
+                "max_qp_wr",
+                self.max_qp_wr,
+                PAGE_SIZE / wqe::MAX_RECEIVE_SIZE,
+            ),
+            ("max_send_sge", self.reported_send_sges, GSI_SEND_SGES),
+            ("max_recv_sge", self.max_recv_sge, 1),
+        ];
+        needs.into_iter().find(|(_, value, least)| value < least)
     }
 
     /// Whether a QP may be this deep.

@@ -4,6 +4,7 @@
 
 pub mod connected;
 pub mod datagram;
+mod gsi;
 mod log;
 mod receive;
 
@@ -143,10 +144,32 @@ enum State {
     Reset,
     Receiving,
     Sending,
+    /// A GSI QP waits for a new firmware QP. It takes requests, and rings no doorbell.
+    Paused(Option<VendorError>),
     /// The device is being reset, or refused to be.
     Closing,
     /// The device has stopped, and the driver flushes what is left.
     Failed,
+}
+
+/// What became of a CQE.
+enum Used {
+    /// It completes more requests than there was room for.
+    Partly,
+    Fully,
+    /// It is used up, and reported that the QP has stopped.
+    ForError,
+}
+
+impl Used {
+    #[inline(always)]
+    fn given_room(had_room: bool) -> Self {
+        if had_room {
+            Self::Fully
+        } else {
+            Self::Partly
+        }
+    }
 }
 
 /// The producer and consumer indices of both sides, modulo 2^32.
@@ -176,10 +199,7 @@ impl<H: Host> WorkQueues<H> {
         };
         Self {
             state: State::Reset,
-            groups: [
-                QueueGroup::of_send(send_id),
-                QueueGroup::of_receive(receive.ring.id),
-            ],
+            groups: QueueGroup::of_qp(send_id, receive.ring.id),
             doorbells,
             send,
             receive,
@@ -214,7 +234,7 @@ impl<H: Host> WorkQueues<H> {
 
     /// Takes no more requests and rings no more doorbells, ahead of a reset.
     pub fn close(&mut self) {
-        if matches!(self.state, State::Receiving | State::Sending) {
+        if !matches!(self.state, State::Reset | State::Failed) {
             self.state = State::Closing;
         }
     }
@@ -266,6 +286,7 @@ impl<H: Host> WorkQueues<H> {
         match (self.state, &mut self.send) {
             (State::Sending, SendQueue::Datagram(queue)) => Sender::Datagram(queue),
             (State::Sending, SendQueue::Connected(queue)) => Sender::Connected(queue),
+            (State::Paused(_), SendQueue::Datagram(queue)) => Sender::Datagram(queue),
             (State::Failed, SendQueue::Datagram(queue)) => Sender::Flushing(&mut queue.log),
             (State::Failed, SendQueue::Connected(queue)) => Sender::Flushing(&mut queue.log),
             _ => Sender::Closed,
@@ -285,7 +306,9 @@ impl<H: Host> WorkQueues<H> {
     #[inline(always)]
     pub fn post_receive(&mut self, wr_id: u64, sges: impl Sges) -> Result<(), PostError> {
         match self.state {
-            State::Receiving | State::Sending => self.receive.post(&self.doorbells, wr_id, sges),
+            State::Receiving | State::Sending | State::Paused(_) => {
+                self.receive.post(&self.doorbells, wr_id, sges)
+            }
             State::Failed => self.receive.log.post_flushed(wr_id, Opcode::Receive),
             State::Reset | State::Closing => Err(PostError::Invalid),
         }
@@ -301,6 +324,7 @@ impl<H: Host> WorkQueues<H> {
     /// as they are this QP's, `sink` has room and `budget` entries are not used up.
     ///
     /// Returns whether one was an error, after which the QP needs [`Self::flush`] on both sides.
+    /// A GSI QP is then paused, and any other has failed.
     /// An entry that fits no outstanding request is dropped.
     #[inline(always)]
     pub fn poll(
@@ -321,10 +345,14 @@ impl<H: Host> WorkQueues<H> {
             }
             // An entry can complete more requests than there is room for. It then stays in the
             // ring, and the next poll reads it again.
-            if !self.complete(&cqe, sides, sink) {
-                return false;
+            match self.complete(&cqe, sides, sink) {
+                Used::Partly => return false,
+                Used::Fully => ring.advance(),
+                Used::ForError => {
+                    ring.advance();
+                    return true;
+                }
             }
-            ring.advance();
             if *budget == 0 || !sink.has_room() {
                 return false;
             }
@@ -335,13 +363,15 @@ impl<H: Host> WorkQueues<H> {
         }
     }
 
-    /// Returns whether `cqe` is used up.
     #[inline(always)]
-    fn complete(&mut self, cqe: &Cqe, sides: Sides, sink: &mut impl Sink) -> bool {
+    fn complete(&mut self, cqe: &Cqe, sides: Sides, sink: &mut impl Sink) -> Used {
         match &mut self.send {
             SendQueue::Datagram(queue) if cqe.is_from_send_queue() => {
                 if sides.send && cqe.kind() == kind::DATAGRAM {
-                    return queue.complete(cqe, sink);
+                    if queue.is_gsi {
+                        return self.complete_gsi_send(*cqe, sink);
+                    }
+                    return Used::given_room(queue.complete(cqe, sink));
                 }
             }
             SendQueue::Datagram(_) if sides.receive => self.receive.complete_datagram(cqe, sink),
@@ -350,7 +380,7 @@ impl<H: Host> WorkQueues<H> {
                     queue.acknowledge(psn);
                 }
                 if !queue.retire(sink) {
-                    return false;
+                    return Used::Partly;
                 }
                 if self.state == State::Sending {
                     queue.arm(&self.doorbells);
@@ -358,17 +388,20 @@ impl<H: Host> WorkQueues<H> {
             }
             SendQueue::Connected(queue) if sides.send && cqe.kind() == kind::MEMORY_MANAGED => {
                 queue.confirm_managed(cqe.number());
-                return queue.retire(sink);
+                return Used::given_room(queue.retire(sink));
             }
             SendQueue::Connected(_) if sides.receive => self.receive.complete_message(cqe, sink),
             _ => {}
         }
-        true
+        Used::Fully
     }
 
     #[cold]
     fn record_error(&mut self, cqe: Cqe) {
         let error = cqe.error();
+        if self.record_gsi_error(error, cqe.is_from_send_queue()) {
+            return;
+        }
         match (&mut self.send, cqe.connected_origin()) {
             (SendQueue::Datagram(queue), _) if cqe.is_from_send_queue() => {
                 queue.log.blame_oldest(error);
@@ -384,12 +417,16 @@ impl<H: Host> WorkQueues<H> {
         self.fail();
     }
 
-    /// Completes what is left on `sides` of a failed QP, and returns whether that is all done.
+    /// Completes what is left on `sides` of a failed QP, or the dropped sends of a GSI QP. Returns
+    /// whether that is all done.
     ///
     /// The CQ must hold no entries from before the failure, or their requests are flushed too.
     pub fn flush(&mut self, sides: Sides, sink: &mut impl Sink) -> bool {
         if !self.has_failed() {
-            return true;
+            return match &mut self.send {
+                SendQueue::Datagram(queue) if sides.send => queue.log.retire_dropped(sink),
+                _ => true,
+            };
         }
         let sends_done = !sides.send
             || match &mut self.send {

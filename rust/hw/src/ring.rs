@@ -2,7 +2,13 @@
 
 //! The two ways to reach the device, memory and doorbells, and the work ring built on them.
 
-use crate::id::QueueId;
+use crate::{
+    id::{QueueId, MASK_24},
+    wqe::UNIT,
+};
+
+/// The bits of a byte position that CQEs are known to carry.
+pub(crate) const POSITION_MASK: u32 = MASK_24 * UNIT;
 
 /// Memory that the device reads and writes too. Its size is a power of two.
 ///
@@ -76,6 +82,20 @@ impl<M> WorkRing<M> {
 
     pub(crate) fn reset(&mut self) {
         (self.head, self.announced) = (0, 0);
+    }
+
+    /// Moves the entries from position `from` on to the start of `new`, which is empty and as
+    /// large. The two rings then change places.
+    pub(crate) fn move_to(&mut self, new: &mut Self, from: u32)
+    where
+        M: Memory,
+    {
+        new.head = self.head.wrapping_sub(from) & POSITION_MASK;
+        for offset in (0..new.head).step_by(UNIT as usize) {
+            let unit: [u64; 4] = self.memory.read(from.wrapping_add(offset));
+            new.memory.write(offset, unit);
+        }
+        core::mem::swap(self, new);
     }
 
     /// Rings the doorbell if there are new entries.

@@ -28,6 +28,9 @@ impl VendorError {
     /// The driver flushed the request. The device's own codes have ten bits.
     pub const FLUSHED: Self = Self(0xfff);
 
+    /// The driver did not send the datagram. Unlike a flush, this makes ib_cm report a failure.
+    pub const DROPPED: Self = Self(0xffe);
+
     /// The status that rdma-core's provider gives the same code in user space, except that an
     /// "invalid request" NAK (0x161) gets the one that the specification names for it.
     pub fn status(self) -> Status {

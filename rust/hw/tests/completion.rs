@@ -86,6 +86,26 @@ fn an_overrun_ring_stays_empty() {
     assert!(cq.ring.peek().is_none());
 }
 
+#[test]
+fn a_ring_serves_again_after_it_has_skipped_an_overrun() {
+    for_seeds(100, |rng| {
+        let (mut cq, bells) = (Cq::new(ENTRIES), Bells::default());
+        for _ in 0..20 {
+            (0..rng.u32(ENTRIES + 1..7 * ENTRIES)).for_each(|_| cq.produce(RQ, [0; 5]));
+            assert!(cq.ring.peek().is_none() && cq.ring.is_overrun());
+            cq.ring.skip_to_producer(&bells);
+            assert!(cq.ring.peek().is_none() && !cq.ring.is_overrun());
+            let count = rng.u32(..=ENTRIES);
+            (1..=count).for_each(|id| cq.produce(4 * id, [0; 5]));
+            assert_eq!(cq.ring.waiting(), count);
+            for id in 1..=count {
+                assert_eq!(cq.ring.peek().map(|cqe| cqe.group()), Some(group(4 * id)));
+                cq.ring.advance();
+            }
+        }
+    });
+}
+
 fn holds(mut moderation: Moderation, batch: u32) -> usize {
     let arms = (0..1000).filter_map(|_| {
         moderation.polled(batch);

@@ -316,7 +316,8 @@ fn entries_have_the_documented_layout() {
     let write = [
         0x24,
         0x4100_2705,
-        0x1206,
+        // Signalled in the WQE, though not for its consumer.
+        0x1246,
         2,
         0x1111_2222,
         0x3333_4444,

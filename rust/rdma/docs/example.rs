@@ -125,7 +125,11 @@ impl counters::Operations for Example {
 pub struct Pd;
 
 impl pd::Operations<Example> for Pd {
-    fn new(_: &Example, _: Option<User<'_, Example>>) -> Result<impl PinInit<Self>> {
+    fn new(
+        _: &Example,
+        _: Option<User<'_, Example>>,
+        _: Option<&CStr>,
+    ) -> Result<impl PinInit<Self>> {
         Ok(Self)
     }
 }

@@ -6,7 +6,7 @@
 
 use super::wire;
 use crate::{
-    address::Path,
+    address::{reversed, Path},
     id::{
         AdapterHandle, CqHandle, CqId, DoorbellPage, EqId, PdHandle, Psn, QpHandle, QueueId,
         RegionHandle,
@@ -16,6 +16,7 @@ use zerocopy_derive::{Immutable, IntoBytes};
 
 commands! {
     CreateUdQp => CreatedQp<2>: c"CREATE_UD_QP", 0x30006, Rdma, (1, 1);
+    CreatePortGsiQp => CreatedQp<2>: c"CREATE_UD_QP", 0x30006, Rdma, (2, 1);
     DestroyUdQp => (): c"DESTROY_UD_QP", 0x30007, Rdma, (1, 1);
     CreateCq => CreatedCq: c"CREATE_CQ", 0x30008, Rdma, (1, 1);
     DestroyCq => (): c"DESTROY_CQ", 0x30009, Rdma, (1, 1);
@@ -87,11 +88,26 @@ wire! {
         depths: Depths,
     }
 
+    /// Creates the GSI QP of one port, on firmware that has one for each.
+    pub struct CreatePortGsiQp { qp: CreateUdQp, mac: [u8; 6], flags: u16 }
+
     /// Destroys a connected queue pair.
     pub struct DestroyQp { adapter: AdapterHandle, qp: QpHandle }
 
     /// Destroys a datagram queue pair.
     pub struct DestroyUdQp { adapter: AdapterHandle, qp: QpHandle }
+}
+
+impl CreatePortGsiQp {
+    /// Creates `qp` on the port with the address `mac`, in the INIT state.
+    pub fn new(qp: CreateUdQp, mac: [u8; 6]) -> Self {
+        const START_IN_INIT: u16 = 1;
+        Self {
+            qp,
+            mac: reversed(mac),
+            flags: START_IN_INIT,
+        }
+    }
 }
 
 impl CreateRcQp {

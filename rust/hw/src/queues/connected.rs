@@ -201,7 +201,9 @@ impl<H: Host> ConnectedQueue<H> {
         sequence.psn = last_psn.wrapping_add(1);
         sequence.messages = sequence.messages.wrapping_add(1);
         let ssn = sequence.messages & MASK_24;
-        let mut control = kind | flags.oob() | (psn << oob::SEQUENCE_SHIFT);
+        // An MMQ entry completes only after the requests before it. No source says that the
+        // device asks the peer to acknowledge an unsignalled one, so every WQE is signalled.
+        let mut control = kind | flags.oob() | oob::SIGNALLED | (psn << oob::SEQUENCE_SHIFT);
         let mut bits = self.mtu_bits;
         let mut fsn = 0;
         if sequence.after_management {

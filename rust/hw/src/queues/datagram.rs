@@ -2,13 +2,13 @@
 
 //! The send queue of a UD or GSI QP.
 
-use super::{receive::POSITION_MASK, Host, Log, Pending, PostError, SendFlags, Sink};
+use super::{Host, Log, Pending, PostError, SendFlags, Sink};
 use crate::{
     address::AddressVector,
     completion::Cqe,
     id::{Psn, MASK_24},
     key::MemoryKey,
-    ring::{Register, WorkRing},
+    ring::{Register, WorkRing, POSITION_MASK},
     wqe::{header, oob, Sge, Sges},
 };
 use core::mem::size_of;
@@ -34,10 +34,10 @@ pub struct DatagramQueue<H: Host> {
     pub(super) qkey: u32,
     max_sges: u32,
     dma_key: MemoryKey,
-    is_gsi: bool,
+    pub(super) is_gsi: bool,
     /// The MTU, as the header holds it.
     mtu_bits: u32,
-    psn: u32,
+    pub(super) psn: u32,
 }
 
 impl<H: Host> DatagramQueue<H> {
@@ -119,7 +119,7 @@ impl<H: Host> DatagramQueue<H> {
     /// Ends the send that `cqe` names and all before it. Returns whether there was room.
     #[inline(always)]
     pub(super) fn complete(&mut self, cqe: &Cqe, sink: &mut impl Sink) -> bool {
-        while let Some(oldest) = self.log.oldest().filter(|it| it.mark != Pending::UNSENT) {
+        while let Some(oldest) = self.log.oldest().filter(Pending::is_in_ring) {
             let distance = |to: u32| to.wrapping_sub(oldest.mark as u32) & POSITION_MASK;
             match distance(cqe.datagram_position()) {
                 0 => return self.log.retire(&oldest, cqe.datagram_error(), sink),

@@ -24,6 +24,14 @@ pub struct Pending {
 impl Pending {
     /// The mark of a request that the device never saw, which no CQE may complete.
     pub(super) const UNSENT: u64 = u64::MAX;
+    /// The mark of a GSI send that the driver fails by itself, while the QP goes on.
+    pub(super) const DROPPED: u64 = u64::MAX - 1;
+
+    /// Whether a CQE may complete the request.
+    #[inline(always)]
+    pub(super) fn is_in_ring(&self) -> bool {
+        self.mark < Self::DROPPED
+    }
 
     #[inline(always)]
     pub(super) fn completion(&self, error: Option<VendorError>) -> Completion {
@@ -118,6 +126,18 @@ impl<S: DerefMut<Target = [Pending]>> Log<S> {
         indices.map_while(|index| Some((index, self.get(index)?)))
     }
 
+    /// Changes each request that is in the ring, oldest first, until `change` returns `false`.
+    pub(super) fn change_each(&mut self, mut change: impl FnMut(u32, &mut Pending) -> bool) {
+        let (tail, count) = (self.tail, self.head.wrapping_sub(self.tail));
+        for index in (0..count).map(|step| tail.wrapping_add(step)) {
+            let slot = self.slot(index);
+            let request = self.storage.get_mut(slot).filter(|it| it.is_in_ring());
+            if request.is_some_and(|request| !change(index, request)) {
+                return;
+            }
+        }
+    }
+
     #[inline(always)]
     pub(super) fn pop(&mut self) {
         self.tail = self.tail.wrapping_add(1);
@@ -150,6 +170,19 @@ impl<S: DerefMut<Target = [Pending]>> Log<S> {
         if self.head != self.tail {
             self.blame(self.tail, error);
         }
+    }
+
+    /// Fails the dropped requests at the tail, and returns whether there was room for that.
+    pub(super) fn retire_dropped(&mut self, sink: &mut impl Sink) -> bool {
+        while let Some(oldest) = self.oldest().filter(|it| it.mark == Pending::DROPPED) {
+            let blamed = self.culprit.filter(|&(index, _)| index == self.tail);
+            let error = blamed.map_or(VendorError::DROPPED, |(_, error)| error);
+            if !self.retire(&oldest, Some(error), sink) {
+                return false;
+            }
+            self.culprit.take_if(|_| blamed.is_some());
+        }
+        true
     }
 
     /// Fails all requests, and returns whether there was room for that.

@@ -5,14 +5,10 @@
 use super::{Completion, Extra, Host, Log, Opcode, Pending, PostError, Sink};
 use crate::{
     completion::{kind, Cqe},
-    id::MASK_24,
-    ring::{Register, WorkRing},
-    wqe::{Sges, UNIT},
+    ring::{Register, WorkRing, POSITION_MASK},
+    wqe::Sges,
 };
 use core::cell::Cell;
-
-/// The bits of a byte position that CQEs are known to carry.
-pub(super) const POSITION_MASK: u32 = MASK_24 * UNIT;
 
 /// Buffers that wait for messages.
 pub struct ReceiveQueue<H: Host> {

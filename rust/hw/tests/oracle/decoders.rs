@@ -10,7 +10,7 @@ use mana_hw::{
         adapter::{Capabilities, QueryCapabilities},
         ethernet::{Steer, STEERING_ENTRIES},
         queue::{CreatedQp, Depths},
-        Command, ReplyHeader, RequestHeader,
+        Command, Echo, ReplyHeader, RequestHeader,
     },
     completion::CQE_SIZE,
     fast_mr::{self, Mapping},
@@ -134,6 +134,8 @@ pub fn replies(bytes: &[u8]) {
     for limits in [rdma, Limits::ethernet(&input.take())] {
         check_cq(&limits, limits.max_cqe);
         assert!(limits.max_mr.max(limits.max_mw) <= MASK);
+        assert!(i32::try_from(limits.max_qp | limits.max_cq | limits.max_pd).is_ok());
+        assert!(u8::try_from(limits.max_qp_rd_atom | limits.max_qp_init_rd_atom).is_ok());
         assert_eq!(limits.page_size_cap.trailing_zeros(), PAGE_SIZE.ilog2());
     }
     let deepest = Depths {
@@ -146,14 +148,23 @@ pub fn replies(bytes: &[u8]) {
     assert!(deepest.send_sges <= reported.send_sges);
     assert!(deepest.receive_sges <= reported.receive_sges);
     check_rings(&rdma, &deepest);
+    let mad = Depths {
+        send_sges: 2,
+        receive_sges: 1,
+        ..deepest
+    };
+    assert!(rdma.gsi_shortfall().is_some() || rdma.for_gsi().admit(&mad));
+    check_rings(&rdma.for_gsi(), &mad);
 
     let (opcode, activity) = (QueryCapabilities::OPCODE, input.take());
     let mut reply: ReplyHeader = input.take();
     (reply.reply.code, reply.activity) = (input.near(opcode.code, 1), input.near(activity, 2));
+    let request = RequestHeader::new(opcode, (0, 0), 0, activity);
     assert_eq!(
-        RequestHeader::new(opcode, (0, 0), 0, activity).is_answered_by(&reply),
+        request.is_answered_by(&reply, Echo::ALL),
         (reply.reply.code, reply.activity) == (opcode.code, activity)
     );
+    assert!(request.is_answered_by(&reply, request.echo_in(&reply)));
     for (status, is_success) in [(0, true), (1, false), (0x105, true), (u32::MAX, false)] {
         reply.status = status;
         assert_eq!(reply.is_success(), is_success);

@@ -1,0 +1,140 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The work queues of a GSI QP, which outlive a failed firmware QP.
+//!
+//! ib_mad never posts its receives again after an error. So an error only pauses the queues, and
+//! the outstanding requests move to the rings of a new firmware QP.
+
+use super::{
+    datagram::DatagramQueue, Host, Log, Pending, PostError, SendQueue, Sink, State, Used,
+    WorkQueues,
+};
+use crate::{
+    completion::Cqe,
+    id::{Psn, QueueGroup, MASK_24},
+    ring::{WorkRing, POSITION_MASK},
+    status::VendorError,
+};
+
+/// Moves the WQEs that `log` has in `ring` to the start of `new`. The rings change places.
+fn move_requests<H: Host>(
+    log: &mut Log<H::Storage>,
+    ring: &mut WorkRing<H::Memory>,
+    new: &mut WorkRing<H::Memory>,
+) {
+    let mut first = None;
+    log.change_each(|_, request| {
+        let position = request.mark as u32;
+        let from = *first.get_or_insert(position);
+        request.mark = (position.wrapping_sub(from) & POSITION_MASK).into();
+        true
+    });
+    ring.move_to(new, first.unwrap_or(ring.head));
+}
+
+impl<H: Host> DatagramQueue<H> {
+    /// Takes a GSI send that the device never sees. It fails in its turn.
+    pub fn post_dropped(&mut self, wr_id: u64) -> Result<(), PostError> {
+        self.log
+            .push(Pending {
+                wr_id,
+                mark: Pending::DROPPED,
+                ..Pending::default()
+            })
+            .map(drop)
+    }
+}
+
+impl<H: Host> WorkQueues<H> {
+    fn gsi_queue(&mut self) -> Option<&mut DatagramQueue<H>> {
+        match &mut self.send {
+            SendQueue::Datagram(queue) if queue.is_gsi => Some(queue),
+            _ => None,
+        }
+    }
+
+    /// Pauses a GSI QP that is ready to send. Returns whether the QP is paused now.
+    pub fn pause(&mut self, cause: Option<VendorError>) -> bool {
+        if self.state == State::Sending && self.gsi_queue().is_some() {
+            self.state = State::Paused(cause);
+        }
+        self.is_paused()
+    }
+
+    /// Whether the QP waits for a new firmware QP. The caller then announces no requests.
+    pub fn is_paused(&self) -> bool {
+        matches!(self.state, State::Paused(_))
+    }
+
+    /// The device's code for the error that paused the QP, if it gave one.
+    pub fn pause_cause(&self) -> Option<VendorError> {
+        match self.state {
+            State::Paused(cause) => cause,
+            _ => None,
+        }
+    }
+
+    /// Returns whether the error has paused a GSI QP. The send that caused it is not repeated.
+    pub(super) fn record_gsi_error(&mut self, error: VendorError, is_send: bool) -> bool {
+        let is_paused = self.pause(Some(error));
+        if let Some(queue) = self.gsi_queue().filter(|_| is_paused && is_send) {
+            let mut culprit = None;
+            queue.log.change_each(|index, request| {
+                (culprit, request.mark) = (Some(index), Pending::DROPPED);
+                false
+            });
+            culprit.inspect(|&index| queue.log.blame(index, error));
+        }
+        is_paused
+    }
+
+    /// Ends the send that `cqe` names, all before it, and the dropped ones among and after them.
+    #[cold]
+    pub(super) fn complete_gsi_send(&mut self, cqe: Cqe, sink: &mut impl Sink) -> Used {
+        while let Some(queue) = self.gsi_queue() {
+            let before = queue.log.tail;
+            if !(queue.log.retire_dropped(sink) && queue.complete(&cqe, sink)) {
+                return Used::Partly;
+            }
+            if queue.log.tail == before {
+                break;
+            }
+        }
+        match cqe.datagram_error() {
+            Some(error) if self.pause(Some(error)) => Used::ForError,
+            _ => Used::Fully,
+        }
+    }
+
+    /// Fails the outstanding sends of a paused QP, through [`Self::flush`].
+    pub fn drop_sends(&mut self) {
+        let is_paused = self.is_paused();
+        if let Some(queue) = self.gsi_queue().filter(|_| is_paused) {
+            queue.log.change_each(|_, request| {
+                request.mark = Pending::DROPPED;
+                true
+            });
+        }
+    }
+
+    /// Moves a paused QP to the empty rings of a new firmware QP, and leaves the old ones in their
+    /// place. Returns the PSN of the first datagram in the new send queue.
+    pub fn move_to(&mut self, [send, receive]: &mut [WorkRing<H::Memory>; 2]) -> Psn {
+        self.groups = QueueGroup::of_qp(send.id, receive.id);
+        move_requests::<H>(&mut self.receive.log, &mut self.receive.ring, receive);
+        self.gsi_queue().map_or(Psn(0), |queue| {
+            move_requests::<H>(&mut queue.log, &mut queue.ring, send);
+            let moved = queue.log.iter().filter(|(_, it)| it.is_in_ring()).count();
+            Psn(queue.psn.wrapping_sub(moved as u32) & MASK_24)
+        })
+    }
+
+    /// Ends a pause, and tells the device of all outstanding requests.
+    pub fn resume(&mut self) {
+        if self.is_paused() {
+            self.state = State::Sending;
+            self.announce_receives();
+            self.announce_sends();
+        }
+    }
+}

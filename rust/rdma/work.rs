@@ -1,0 +1,159 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Work items that are embedded in their owner, and workqueues that run under memory pressure.
+//!
+//! The kernel crate's `DelayedWork` cannot be cancelled or brought forward. A provider needs both,
+//! because its work must end with the verbs object that it belongs to.
+
+use crate::bindings;
+use core::{ops::Deref, ptr::NonNull};
+use kernel::{
+    prelude::*,
+    sync::{Arc, LockClassKey},
+    time::{msecs_to_jiffies, Msecs},
+    types::Opaque,
+};
+
+/// # Invariants
+///
+/// It owns the workqueue.
+struct Owned(NonNull<bindings::workqueue_struct>);
+
+// SAFETY: A workqueue may be destroyed from any thread.
+unsafe impl Send for Owned {}
+
+// SAFETY: A workqueue does its own locking.
+unsafe impl Sync for Owned {}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: The workqueue is ours by the type invariant. Each of its items held a reference
+        // to `self` until it was cancelled.
+        unsafe { bindings::destroy_workqueue(self.0.as_ptr()) };
+    }
+}
+
+/// Where a [`Work`] runs. Clones share the workqueue.
+#[derive(Clone)]
+pub struct WorkQueue(Option<Arc<Owned>>);
+
+impl WorkQueue {
+    /// The kernel's shared workqueue.
+    pub fn system() -> Self {
+        Self(None)
+    }
+
+    /// A new `WQ_MEM_RECLAIM` workqueue, for work that storage I/O waits for.
+    pub fn for_reclaim(name: &CStr) -> Result<Self> {
+        // SAFETY: `name` is a C string, which the helper copies.
+        let raw = unsafe { bindings::rdma_helper_alloc_workqueue(name.as_char_ptr()) };
+        // INVARIANT: The workqueue was just allocated.
+        let owned = Owned(NonNull::new(raw).ok_or(ENOMEM)?);
+        Ok(Self(Some(Arc::new(owned, GFP_KERNEL)?)))
+    }
+
+    fn as_raw(&self) -> *mut bindings::workqueue_struct {
+        match &self.0 {
+            Some(owned) => owned.0.as_ptr(),
+            // SAFETY: The kernel sets this pointer once, before it loads modules.
+            None => unsafe { bindings::system_dfl_wq },
+        }
+    }
+}
+
+/// What a [`Work`] runs.
+pub trait WorkHandler: Send + Sync + 'static {
+    /// Runs in process context, and never twice at once. Returns the delay after which it wants
+    /// to run again, if any.
+    fn run(&self) -> Option<Msecs>;
+}
+
+/// A `T` with a work item. Dropping it waits for a running handler, and so may sleep.
+///
+/// # Invariants
+///
+/// `item` is initialised with `execute` as its function, and is only ever queued on `queue`.
+#[repr(C)]
+#[pin_data(PinnedDrop)]
+pub struct Work<T: WorkHandler> {
+    #[pin]
+    item: Opaque<bindings::delayed_work>,
+    queue: WorkQueue,
+    #[pin]
+    handler: T,
+}
+
+static_assert!(core::mem::offset_of!(bindings::delayed_work, work) == 0);
+
+// SAFETY: A work item can be queued and cancelled from any thread, and `T` is `Send`.
+unsafe impl<T: WorkHandler> Send for Work<T> {}
+
+// SAFETY: Work items do their own locking, and `T` is `Sync`.
+unsafe impl<T: WorkHandler> Sync for Work<T> {}
+
+impl<T: WorkHandler> Work<T> {
+    /// A work item that is not queued. `name` and `class` are for lockdep.
+    pub fn new(
+        queue: WorkQueue,
+        (name, class): (&'static CStr, Pin<&'static LockClassKey>),
+        handler: impl PinInit<T>,
+    ) -> impl PinInit<Self> {
+        pin_init!(Self {
+            queue,
+            handler <- handler,
+            // SAFETY: `item` is writable and pinned. The name and the class are static.
+            item <- Opaque::ffi_init(|item| unsafe {
+                let name = name.as_char_ptr();
+                bindings::rdma_helper_init_work(item, Some(Self::execute), name, class.as_ptr());
+            }),
+        })
+    }
+
+    /// Runs the handler as soon as possible. Works in any context.
+    pub fn run_now(&self) {
+        // SAFETY: The item is initialised by the type invariant, and `drop` cancels it.
+        unsafe { bindings::mod_delayed_work_on(ANY_CPU, self.queue.as_raw(), self.item.get(), 0) };
+    }
+
+    /// Runs the handler after `delay`, unless a run is pending already. Works in any context.
+    pub fn run_after(&self, delay: Msecs) {
+        let (queue, delay) = (self.queue.as_raw(), msecs_to_jiffies(delay));
+        // SAFETY: The item is initialised by the type invariant, and `drop` cancels it.
+        unsafe { bindings::queue_delayed_work_on(ANY_CPU, queue, self.item.get(), delay) };
+    }
+
+    /// Waits for a running handler, and lets no other start. The handler must not call this.
+    pub fn disable(&self) {
+        // SAFETY: The item is initialised by the type invariant.
+        unsafe { bindings::disable_delayed_work_sync(self.item.get()) };
+    }
+
+    /// # Safety
+    ///
+    /// `work` must be the `item` of a `Self` whose drop has not disabled it.
+    unsafe extern "C" fn execute(work: *mut bindings::work_struct) {
+        // SAFETY: The `work_struct` is at offset 0, and `drop` waits for this function.
+        let this = unsafe { &*work.cast::<Self>() };
+        if let Some(delay) = this.handler.run() {
+            this.run_after(delay);
+        }
+    }
+}
+
+const ANY_CPU: c_int = bindings::wq_misc_consts_WORK_CPU_UNBOUND as c_int;
+
+impl<T: WorkHandler> Deref for Work<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.handler
+    }
+}
+
+#[pinned_drop]
+impl<T: WorkHandler> PinnedDrop for Work<T> {
+    fn drop(self: Pin<&mut Self>) {
+        self.disable();
+    }
+}
