@@ -193,26 +193,26 @@ impl Gsi {
             qp.send(&command)?;
         }
         let mut work = qp.queues.work.lock();
-        qp.queues.drops_sends.store(false, Relaxed);
+        qp.queues.refuses_sends.store(false, Relaxed);
         work.resume();
         Ok(())
     }
 }
 
 impl Queues {
-    /// Fails the sends of a paused GSI QP, and all that are posted until it has restarted.
+    /// Fails the sends of a paused GSI QP, and refuses new ones until it has restarted.
     ///
-    /// ib_cm takes a flush for a cancelled message, and goes on waiting for the answer. An error
-    /// ends the connect or disconnect. The receives stay posted, so no buffer that the device
-    /// writes is given back.
+    /// The receives stay posted, so no buffer that the device writes is given back.
     fn drop_sends(&self) {
         let mut work = self.work.lock();
-        self.drops_sends.store(true, Relaxed);
+        self.refuses_sends.store(true, Relaxed);
         work.drop_sends();
         self.join_backlogs();
     }
 
     /// Posts sends to a GSI QP. One whose source address has gone would stop the firmware QP.
+    ///
+    /// A refused post ends ib_cm's retransmissions, which an error completion does not.
     pub(super) fn post_gsi_send(
         &self,
         list: &mut Sends<'_, Mana>,
@@ -223,24 +223,21 @@ impl Queues {
             drop(work);
             return self.post_send(list);
         };
-        let mut has_dropped = false;
         let result = list.try_for_each(|wr| {
-            let has_source = addresses.contains(&wr.destination()?.ah.source);
-            if has_source && !self.drops_sends.load(Relaxed) {
+            if self.refuses_sends.load(Relaxed) {
+                return Err(ENETDOWN);
+            }
+            if addresses.contains(&wr.destination()?.ah.source) {
                 return self.post_datagram(queue, wr);
             }
-            if !has_source && !self.drops_sends.load(Relaxed) && self.gdma.may_log() {
+            if self.gdma.may_log() {
                 dev_warn!(
                     self.gdma.parent(),
-                    "dropping a datagram of the GSI QP: its source address was deleted\n"
+                    "refusing a datagram of the GSI QP: its source address was deleted\n"
                 );
             }
-            has_dropped = true;
-            queue.post_dropped(wr.id()).map_err(errno)
+            Err(EADDRNOTAVAIL)
         });
-        if has_dropped {
-            self.join_backlogs();
-        }
         if !work.is_paused() {
             work.announce_sends();
         }

@@ -49,8 +49,8 @@ pub(crate) struct Queues {
     pub(super) control: Work<Control>,
     /// Whether a fatal event or a CQ overrun has hit it since its last reset. Changes under `work`.
     has_fault: AtomicFlag,
-    /// Whether a GSI QP fails its sends without posting them. Changes under `work`.
-    pub(super) drops_sends: AtomicFlag,
+    /// Whether a GSI QP refuses new sends. Changes under `work`.
+    pub(super) refuses_sends: AtomicFlag,
     send_cq: KernelCq,
     receive_cq: KernelCq,
     token: QpToken,
@@ -82,7 +82,7 @@ impl Queues {
             work <- new_spinlock_irq!(work),
             control <- Work::new(workqueue, class, Control::new()),
             has_fault: AtomicFlag::new(false),
-            drops_sends: AtomicFlag::new(false),
+            refuses_sends: AtomicFlag::new(false),
             send_cq: send_cq.clone(),
             receive_cq: receive_cq.clone(),
             token: init.token,

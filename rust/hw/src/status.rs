@@ -28,7 +28,7 @@ impl VendorError {
     /// The driver flushed the request. The device's own codes have ten bits.
     pub const FLUSHED: Self = Self(0xfff);
 
-    /// The driver did not send the datagram. Unlike a flush, this makes ib_cm report a failure.
+    /// The driver gave up on a GSI send. ib_mad would post a flushed one again.
     pub const DROPPED: Self = Self(0xffe);
 
     /// The status that rdma-core's provider gives the same code in user space, except that an

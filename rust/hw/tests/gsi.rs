@@ -91,8 +91,11 @@ fn requests_complete_once_and_in_order_across_restarts() {
                 {
                     sends.push_back((id, None));
                 }
-                20..24 if queue.post_dropped(id).is_ok() => {
-                    sends.push_back((id, Some(Some(VendorError::DROPPED))));
+                20..24 if work.is_paused() => {
+                    work.drop_sends();
+                    for (_, outcome) in &mut sends {
+                        outcome.get_or_insert(Some(VendorError::DROPPED));
+                    }
                 }
                 24..44 if work.post_receive(id, sges(id, 1, 8)).is_ok() => receives.push_back(id),
                 44..66 if is_running => {

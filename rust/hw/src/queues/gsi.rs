@@ -5,10 +5,7 @@
 //! ib_mad never posts its receives again after an error. So an error only pauses the queues, and
 //! the outstanding requests move to the rings of a new firmware QP.
 
-use super::{
-    datagram::DatagramQueue, Host, Log, Pending, PostError, SendQueue, Sink, State, Used,
-    WorkQueues,
-};
+use super::{datagram::DatagramQueue, Host, Log, SendQueue, Sink, State, Used, WorkQueues};
 use crate::{
     completion::Cqe,
     id::{Psn, QueueGroup, MASK_24},
@@ -23,26 +20,13 @@ fn move_requests<H: Host>(
     new: &mut WorkRing<H::Memory>,
 ) {
     let mut first = None;
-    log.change_each(|_, request| {
+    log.change_each(|request| {
         let position = request.mark as u32;
         let from = *first.get_or_insert(position);
         request.mark = (position.wrapping_sub(from) & POSITION_MASK).into();
         true
     });
     ring.move_to(new, first.unwrap_or(ring.head));
-}
-
-impl<H: Host> DatagramQueue<H> {
-    /// Takes a GSI send that the device never sees. It fails in its turn.
-    pub fn post_dropped(&mut self, wr_id: u64) -> Result<(), PostError> {
-        self.log
-            .push(Pending {
-                wr_id,
-                mark: Pending::DROPPED,
-                ..Pending::default()
-            })
-            .map(drop)
-    }
 }
 
 impl<H: Host> WorkQueues<H> {
@@ -78,26 +62,20 @@ impl<H: Host> WorkQueues<H> {
     pub(super) fn record_gsi_error(&mut self, error: VendorError, is_send: bool) -> bool {
         let is_paused = self.pause(Some(error));
         if let Some(queue) = self.gsi_queue().filter(|_| is_paused && is_send) {
-            let mut culprit = None;
-            queue.log.change_each(|index, request| {
-                (culprit, request.mark) = (Some(index), Pending::DROPPED);
+            queue.log.change_each(|oldest| {
+                oldest.drop_with(error);
                 false
             });
-            culprit.inspect(|&index| queue.log.blame(index, error));
         }
         is_paused
     }
 
-    /// Ends the send that `cqe` names, all before it, and the dropped ones among and after them.
+    /// Ends the send that `cqe` names, and all before it. The dropped ones are the oldest.
     #[cold]
     pub(super) fn complete_gsi_send(&mut self, cqe: Cqe, sink: &mut impl Sink) -> Used {
-        while let Some(queue) = self.gsi_queue() {
-            let before = queue.log.tail;
+        if let Some(queue) = self.gsi_queue() {
             if !(queue.log.retire_dropped(sink) && queue.complete(&cqe, sink)) {
                 return Used::Partly;
-            }
-            if queue.log.tail == before {
-                break;
             }
         }
         match cqe.datagram_error() {
@@ -110,8 +88,8 @@ impl<H: Host> WorkQueues<H> {
     pub fn drop_sends(&mut self) {
         let is_paused = self.is_paused();
         if let Some(queue) = self.gsi_queue().filter(|_| is_paused) {
-            queue.log.change_each(|_, request| {
-                request.mark = Pending::DROPPED;
+            queue.log.change_each(|request| {
+                request.drop_with(VendorError::DROPPED);
                 true
             });
         }

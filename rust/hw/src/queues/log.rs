@@ -24,8 +24,18 @@ pub struct Pending {
 impl Pending {
     /// The mark of a request that the device never saw, which no CQE may complete.
     pub(super) const UNSENT: u64 = u64::MAX;
-    /// The mark of a GSI send that the driver fails by itself, while the QP goes on.
-    pub(super) const DROPPED: u64 = u64::MAX - 1;
+    /// The mark of a GSI send that fails while the QP goes on, less its vendor error.
+    const DROPPED: u64 = u64::MAX << 16;
+
+    /// Takes the request out of its ring. It completes with `error` in its turn.
+    pub(super) fn drop_with(&mut self, error: VendorError) {
+        self.mark = Self::DROPPED | u64::from(error.0);
+    }
+
+    fn drop_cause(&self) -> Option<VendorError> {
+        let is_dropped = (Self::DROPPED..Self::UNSENT).contains(&self.mark);
+        is_dropped.then_some(VendorError(self.mark as u16))
+    }
 
     /// Whether a CQE may complete the request.
     #[inline(always)]
@@ -127,12 +137,12 @@ impl<S: DerefMut<Target = [Pending]>> Log<S> {
     }
 
     /// Changes each request that is in the ring, oldest first, until `change` returns `false`.
-    pub(super) fn change_each(&mut self, mut change: impl FnMut(u32, &mut Pending) -> bool) {
+    pub(super) fn change_each(&mut self, mut change: impl FnMut(&mut Pending) -> bool) {
         let (tail, count) = (self.tail, self.head.wrapping_sub(self.tail));
         for index in (0..count).map(|step| tail.wrapping_add(step)) {
             let slot = self.slot(index);
             let request = self.storage.get_mut(slot).filter(|it| it.is_in_ring());
-            if request.is_some_and(|request| !change(index, request)) {
+            if request.is_some_and(|request| !change(request)) {
                 return;
             }
         }
@@ -174,13 +184,10 @@ impl<S: DerefMut<Target = [Pending]>> Log<S> {
 
     /// Fails the dropped requests at the tail, and returns whether there was room for that.
     pub(super) fn retire_dropped(&mut self, sink: &mut impl Sink) -> bool {
-        while let Some(oldest) = self.oldest().filter(|it| it.mark == Pending::DROPPED) {
-            let blamed = self.culprit.filter(|&(index, _)| index == self.tail);
-            let error = blamed.map_or(VendorError::DROPPED, |(_, error)| error);
-            if !self.retire(&oldest, Some(error), sink) {
+        while let Some(oldest) = self.oldest().filter(|it| it.drop_cause().is_some()) {
+            if !self.retire(&oldest, oldest.drop_cause(), sink) {
                 return false;
             }
-            self.culprit.take_if(|_| blamed.is_some());
         }
         true
     }
