@@ -7,7 +7,7 @@ import signal
 from collections.abc import Iterator
 
 from lab.agent import Job
-from lab.consumers import NVME_DISK, wait_until
+from lab.consumers import wait_until
 from lab.guest import Guest
 
 CONTROLLER = "/sys/class/nvme/nvme0"
@@ -29,45 +29,61 @@ def link_down(vm: Guest) -> Iterator[None]:
     vm.model("link up")
 
 
-def export_disk(target: Guest) -> None:
+def subsystem(number: int) -> str:
+    return f"demo{number or ''}"
+
+
+def export_disk(target: Guest, count: int = 1) -> None:
     """As the manual does it, but on the wildcard address, whose listener outlives a device.
 
-    The disk stays: lockdep can object when nvmet withdraws a port.
+    `count` subsystems share the disk. It stays: lockdep can object when nvmet withdraws a port.
     """
     target.run(
-        """set -e
+        f"""set -e
         modprobe brd rd_nr=1 rd_size=65536 && modprobe nvmet-rdma && cd /sys/kernel/config/nvmet
         [ ! -d ports/1 ] || exit 0
-        mkdir subsystems/demo subsystems/demo/namespaces/1 ports/1
-        echo 1 >subsystems/demo/attr_allow_any_host
-        echo /dev/ram0 >subsystems/demo/namespaces/1/device_path
-        echo 1 >subsystems/demo/namespaces/1/enable
-        cd ports/1
+        mkdir ports/1 && cd ports/1
         echo rdma >addr_trtype; echo ipv4 >addr_adrfam; echo 0.0.0.0 >addr_traddr
         echo 4420 >addr_trsvcid
-        ln -s ../../subsystems/demo subsystems/"""
+        for name in {" ".join(map(subsystem, range(count)))}; do
+            each=../../subsystems/$name
+            mkdir $each $each/namespaces/1
+            echo 1 >$each/attr_allow_any_host
+            echo /dev/ram0 >$each/namespaces/1/device_path
+            echo 1 >$each/namespaces/1/enable
+            ln -s $each subsystems/
+        done"""
     )
 
 
 class Ledger:
-    """NVMe I/O from `host` to the disk of `target`, which remembers what was acknowledged."""
+    """NVMe I/O from `host` to the disk of `target`, which remembers what was acknowledged.
 
-    def __init__(self, host: Guest, target: Guest) -> None:
-        self.host, self.target, self.counts = host, target, ""
-        host.run("modprobe nvme-rdma")
+    `number` is that of the subsystem, and of the controller that the host makes for it.
+    """
 
-    def connect(self) -> None:
-        options = "nqn=demo,nr_io_queues=1,queue_size=16,reconnect_delay=1,keep_alive_tmo=15"
-        self.host.run(
-            f"echo transport=rdma,traddr={self.target.address},{options} >/dev/nvme-fabrics && "
-            f"until [ -b {NVME_DISK} ]; do sleep 0.1; done"
+    def __init__(self, host: Guest, target: Guest, number: int = 0) -> None:
+        self.host, self.target, self.number, self.counts = host, target, number, ""
+        self.controller, self.disk = f"/sys/class/nvme/nvme{number}", f"/dev/nvme{number}n1"
+        self.command = f"ledger {self.disk} {host.machine.number + number}"
+        host.run("[ -d /sys/module/nvme_rdma ] || modprobe nvme-rdma")
+
+    def start_connecting(self) -> Job:
+        options = "nr_io_queues=1,queue_size=16,reconnect_delay=1,keep_alive_tmo=15"
+        address = f"transport=rdma,traddr={self.target.address},nqn={subsystem(self.number)}"
+        return self.host.start(
+            f"echo {address},{options} >/dev/nvme-fabrics && "
+            f"until [ -b {self.disk} ]; do sleep 0.1; done"
         )
 
+    def connect(self) -> None:
+        self.start_connecting().wait()
+
     def has_controller(self) -> bool:
-        return self.host.run(f"[ ! -e {CONTROLLER} ] || echo yes") != ""
+        return self.host.run(f"[ ! -e {self.controller} ] || echo yes") != ""
 
     def start(self) -> None:
-        self.job = self.host.start(f"exec ledger {NVME_DISK} {self.host.machine.number}")
+        self.job = self.host.start(f"exec {self.command}")
         await_progress(self.job)
 
     def finish(self) -> None:
@@ -80,7 +96,7 @@ class Ledger:
         self.finish()
 
     def verify(self) -> None:
-        self.host.run(f"ledger {NVME_DISK} {self.host.machine.number} {self.counts}")
+        self.host.run(f"{self.command} {self.counts}")
 
     def disconnect(self) -> None:
-        self.host.run(f"echo 1 >{CONTROLLER}/delete_controller")
+        self.host.run(f"echo 1 >{self.controller}/delete_controller")

@@ -41,6 +41,13 @@ def model_qp(vm: Guest, number: int) -> dict:
     return qp
 
 
+def driver_counter(vm: Guest, name: str, device: str = "mana_0") -> int:
+    directory = f"/sys/class/infiniband/{device}/hw_counters"
+    # The core answers from what it read in the last 10 ms.
+    time.sleep(0.02)
+    return int(shell(vm).read(f"{directory}/{name}"))
+
+
 def pinned_pages(vm: Guest) -> int:
     shell(vm).write("/proc/sys/vm/stat_refresh", 1)
     counts = dict(line.split() for line in shell(vm).read("/proc/vmstat").splitlines())

@@ -1,11 +1,17 @@
 # SPDX-License-Identifier: GPL-2.0
 """The device makes up CQEs and events. tests/modules/verbs_test/faults.c checks the outcome."""
 
+import errno
+import struct
+
 import pytest
 
 from audit import EXACTING, Audit
-from lab.consumers import pass_cases
-from state import opened
+from lab.consumers import measure, pass_cases
+from load import Ledger, await_controller, await_progress, export_disk
+from state import KernelLog, opened, settings, until
+from uverbs import refused
+from wire import COMPLETION_EVENT, QP_FATAL_EVENT
 
 
 def make_noise(vm, seeds: range) -> None:
@@ -41,6 +47,72 @@ def test_cq_overrun(boot, kind):
     with opened(vm) as process:
         following = process.cq().id + 1
     assert pass_cases(vm, f"{kind}_cq_overrun={following}")
+
+
+def test_overrun_of_a_pooled_cq(boot):
+    """ib_core gives the same CQ to the host's next connection."""
+    (vm,) = boot("rust", **EXACTING)
+    audit, ledger = Audit(vm), Ledger(vm, vm)
+    export_disk(vm)
+    ledger.connect()
+    ledger.start()
+    log = KernelLog(vm)
+    pooled = {qp["send_cq"] for qp in vm.model("qps")["qps"] if qp["type"] == "RC"}
+    for cq in vm.model("cqs")["cqs"]:
+        if cq["id"] in pooled:
+            # The driver may be reading, so one lap is not enough.
+            vm.model(f"cqe {cq['id']} 0 rq 00 {3 * cq['entries']}")
+    until(lambda: "starting error recovery" in log.read(), seconds=10)
+    await_controller(vm, "live")
+    await_progress(ledger.job, dots=8)
+    ledger.stop()
+    ledger.disconnect()
+    ledger.connect()
+    ledger.verify()
+    ledger.disconnect()
+    assert audit.stop_and_check() == 0
+
+
+@pytest.mark.parametrize("kind", ["ud", "rc"])
+def test_no_flush_before_the_qp_has_stopped(boot, kind):
+    (vm,) = boot("rust", **EXACTING)
+    cases = ["error_move_refused", "error_move_and_reset_refused", "fatal_event_of_running_qp"]
+    with settings(vm, runs_after_fatal_event=1):
+        assert len(pass_cases(vm, *(f"{kind}_{case}" for case in cases))) == len(cases)
+
+
+def test_busy_cq_does_not_hold_a_flush_up(boot):
+    """The flush comes right behind the 128 entries that were waiting, and the error CQE."""
+    (vm,) = boot("rust", **EXACTING)
+    assert 128 < measure(vm, "ud_flush_on_busy_cq")["polls"] <= 130
+
+
+def test_no_event_for_an_object_whose_create_fails(boot):
+    """Events for the next id stream in on one CPU, while the process creates on the other."""
+    (vm,) = boot("rust", kernel="debug")
+    errors = min(eq["id"] for eq in vm.model("eqs")["eqs"] if eq["rdma"])
+    with settings(vm, reuse_ids=1), opened(vm) as process:
+        pd, channel = process.pd(), process.call("create_comp_channel").fd
+        parent = process.cq()
+        cq, qp = process.cq(), process.rc_qp(pd, parent)
+        (eq,) = (each["eq"] for each in vm.model("cqs")["cqs"] if each["id"] == cq.id)
+        cq.destroy()
+        qp.destroy()
+        completions = f"{eq} {COMPLETION_EVENT} {struct.pack('<I', cq.id).hex()}"
+        failures = f"{errors} {QP_FATAL_EVENT} {struct.pack('<I', qp.qpn).hex()}"
+        for turn in range(12):
+            process.call("run_on", cpu=turn % 2)
+            vm.model(f"event {completions} 3000")
+            with refused(errno.EFAULT):
+                process.cq(ring=cq.ring, comp_channel=channel, unwritable="driver")
+            vm.model(f"event {failures} 3000")
+            with refused(errno.EFAULT):
+                process.rc_qp(pd, parent, unwritable="driver")
+        # A later CQ may get the id.
+        until(lambda: not any(each["unread"] for each in vm.model("eqs")["eqs"] if each["rdma"]))
+        for fd in (channel, None):
+            with refused(errno.ETIMEDOUT):
+                process.event(fd, ms=10)
 
 
 def test_fatal_event_flushes_a_kernel_qp(boot):

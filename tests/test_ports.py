@@ -13,10 +13,12 @@ from state import (
     firmware_without,
     objects,
     opened,
-    reload_driver,
     restore_addresses,
+    settings,
+    shell,
     until,
 )
+from traffic import rping
 from uverbs import GID_CHANGE, PORT_ACTIVE, PORT_ERROR, gid, refused
 from work import check_write, rc_pair
 
@@ -24,16 +26,19 @@ DOWN, ACTIVE = 1, 4
 OTHER, OTHER6 = "198.51.100.1", "2001:db8:1::1"
 
 
-def gids(vm, port: int = 1) -> dict[bytes, tuple[int, str]]:
-    """The index and the netdev of each GID."""
-    lines = vm.run(
+def gid_table(vm, port: int = 1) -> list[str]:
+    return vm.run(
         f"cd /sys/class/infiniband/mana_0/ports/{port}; for index in {{0..15}}; do "
         "read -r gid <gids/$index && read -r link <gid_attrs/ndevs/$index && "
         "echo $gid $index $link; done 2>/dev/null; true"
     ).splitlines()
+
+
+def gids(vm, port: int = 1) -> dict[bytes, tuple[int, str]]:
+    """The index and the netdev of each GID."""
     return {
         ipaddress.IPv6Address(address).packed: (int(index), link)
-        for address, index, link in map(str.split, lines)
+        for address, index, link in map(str.split, gid_table(vm, port))
     }
 
 
@@ -108,9 +113,61 @@ def test_gids_follow_a_bond(boot, reload):
     restore_addresses(vm)
     until(lambda: {link for _, link in gids(vm).values()} == {"eth0"})
     check_address(vm, vm.address, "eth0")
-    # The core may be left with the link-local GID twice, which a later test must not inherit.
-    reload_driver(vm)
     until(lambda: vm.model("objects") == before)
+    assert len(gid_table(vm)) == len(gids(vm))
+
+
+def test_port_follows_the_vf_under_an_upper_device(boot):
+    """Like netvsc, net_failover takes the VF with its MAC address, and keeps its own carrier."""
+    (vm,) = boot("rust", rdma_core="latest", fresh=True, standby_nic=True)
+    vm.run("ip address flush dev eth0 scope global && modprobe virtio_net")
+    (upper,) = (link["master"] for link in json.loads(vm.run("ip -j link show eth0")))
+    vm.run(
+        f"echo 0 >/proc/sys/net/ipv6/conf/{upper}/accept_dad && ip link set {upper} up && "
+        f"ip address add {vm.address}/24 dev {upper}"
+    )
+    for reload in (False, True):
+        if reload:
+            vm.run("use-driver rust")
+        check_address(vm, vm.address, upper)
+        assert {link for _, link in gids(vm).values()} == {upper}
+        assert len(gid_table(vm)) == len(gids(vm))
+        with opened(vm) as process:
+            vm.model("link down")
+            assert (port_event(process), state(process)) == ((PORT_ERROR, 1), DOWN)
+            assert vm.run(f"cat /sys/class/net/{upper}/carrier") == "1\n"
+            assert vm.run("cat /sys/class/infiniband/mana_0/ports/1/state") == "1: DOWN\n"
+            vm.model("link up")
+            assert (port_event(process), state(process)) == ((PORT_ACTIVE, 1), ACTIVE)
+        rping(vm, vm)
+
+
+@pytest.mark.parametrize("counts", [1, 0], ids=["counted", "not-counted"])
+def test_two_gids_with_one_address(boot, counts):
+    (vm,) = boot("rust")
+    await_gids(vm)
+    before = gid_table(vm)
+    with settings(vm, counts_addresses=counts):
+        vm.run(
+            "ip link add link eth0 name twin type vlan id 5 && "
+            f"ip address add {vm.address}/32 dev twin"
+        )
+        until(lambda: len(gid_table(vm)) > len(before))
+        vm.run("ip link del twin")
+        until(lambda: gid_table(vm) == before)
+        check_address(vm, vm.address, "eth0")
+
+
+def test_every_sysfs_file_can_be_read(boot):
+    """The core itself refuses the attributes of a GID that is not in use."""
+    (vm,) = boot("rust")
+    files = vm.run("find -H /sys/class/infiniband/mana{,e}_0 -type f -perm -u=r").split()
+    files = [file for file in files if "/gid_attrs/" not in file and "/power/" not in file]
+    assert len(files) > 80
+    for file in files:
+        shell(vm).read(file)
+    rates = {shell(vm).read(file).split()[0] for file in files if file.endswith("/rate")}
+    assert rates == {str(int(shell(vm).read("/sys/class/net/eth0/speed")) // 1000)}
 
 
 def test_second_port(boot):

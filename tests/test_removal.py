@@ -2,13 +2,16 @@
 """The device goes at a chosen bad moment. test_servicing.py has it go under load."""
 
 import errno
+import time
 
 import pytest
 
+from audit import EXACTING, Audit
+from load import Ledger, export_disk
 from state import KernelLog, await_gids, objects, opened, pinned_pages, settings, shell, until
 from uverbs import DEVICE_FATAL, PAGE, Process, refused
 from work import SQ_DOORBELL, check_write, rc_pair
-from workloads import DEVICES, bind
+from workloads import DEVICES, DRIVER, bind
 
 KERNELS = ["stock", pytest.param("debug", marks=pytest.mark.stress)]
 
@@ -94,3 +97,60 @@ def test_reset_with_live_regions(boot, kernel):
     check_device(vm)
     assert pinned_pages(vm) == pinned
     assert "objects from quarantine" in log.read()
+
+
+@pytest.mark.parametrize("where", ["device", "network"])
+def test_first_nvme_connect_has_stalled(boot, where):
+    """Its connection request is never sent, or never answered. It holds a pooled CQ."""
+    (vm,) = boot("rust", **EXACTING)
+    audit, ledger = Audit(vm), Ledger(vm, vm)
+    export_disk(vm)
+    with settings(vm, lose_percent=100 * (where == "network")):
+        vm.model("stall" if where == "device" else "resume")
+        connecting = ledger.start_connecting()
+        until(lambda: any(qp["sq_tail"] for qp in vm.model("qps")["qps"]), seconds=60)
+        vm.model("service suspend")
+        until(lambda: vm.model("objects")["rdma_total"] == 0)
+    connecting.wait(check=False)
+    assert connecting.status != 0
+    vm.model("resume")
+    vm.model("service resume")
+    await_gids(vm)
+    assert audit.stop_and_check() == 0
+
+
+def test_signal_does_not_shorten_the_wait_for_nvme(boot):
+    (vm,) = boot("rust", **EXACTING)
+    audit, ledger = Audit(vm), Ledger(vm, vm)
+    export_disk(vm)
+    ledger.connect()
+    vm.model("timeout 30000")
+    vm.model("fault SET_QP_STATE 1 late 1500")
+    fired = vm.model("counters")["faults_fired"]
+    unbind = vm.start(f"echo {DEVICES['rdma']} >{DRIVER}/unbind")
+    until(lambda: vm.model("counters")["faults_fired"] > fired)
+    unbind.kill()
+    unbind.wait(check=False)
+    until(lambda: vm.model("objects")["rdma_total"] == 0)
+    assert ledger.has_controller()
+    ledger.disconnect()
+    assert audit.stop_and_check() == 0
+
+
+@pytest.mark.stress
+def test_thousand_qps_and_slow_firmware(boot, record_property):
+    """To stop each QP and then reset it would take 100 s. The destroys are not slowed."""
+    (vm,) = boot("rust", fresh=True)
+    vm.run("rmmod mana_rdma && insmod /run/modules/mana_rdma.ko removal_timeout=5")
+    await_gids(vm)
+    holder = vm.start("verbs-test mana_0 ud_hold_qps=1000")
+    until(lambda: [qp["state"] for qp in vm.model("qps")["qps"]].count("INIT") == 1000, 300)
+    vm.model("fault SET_QP_STATE 1+ late 50")
+    start = time.monotonic()
+    unbind = vm.start(f"echo {DEVICES['rdma']} >{DRIVER}/unbind")
+    until(lambda: objects(vm)["qp"] <= 1000, seconds=10)
+    assert time.monotonic() - start >= 5
+    unbind.wait(20)
+    record_property("seconds", time.monotonic() - start)
+    holder.wait()
+    assert vm.model("objects")["rdma_total"] == 0

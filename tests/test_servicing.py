@@ -5,6 +5,7 @@ import contextlib
 import errno
 import random
 import re
+import time
 from collections.abc import Iterator
 
 import pytest
@@ -13,7 +14,7 @@ from audit import EXACTING, Audit
 from lab.guest import Guest
 from load import Ledger, await_controller, await_progress, export_disk
 from outages import WAYS
-from state import KernelLog, await_gids, commands, objects, pinned_pages, until
+from state import KernelLog, await_gids, commands, objects, pinned_pages, settings, until
 from uverbs import DEVICE_FATAL, Process, refused
 from work import check_write, rc_pair
 
@@ -38,8 +39,8 @@ class Load:
         self.vm, self.ledger, self.bystander = vm, Ledger(vm, vm), Process(vm)
         self.ledger.connect()
 
-    def survive(self, way: str) -> bool:
-        """Returns whether NVMe reconnected by itself, so that no I/O failed."""
+    def survive(self, way: str) -> None:
+        """NVMe keeps its disk and reconnects by itself, so that no I/O fails."""
         vm, ledger, bystander = self.vm, self.ledger, self.bystander.open()
         pd = bystander.pd()
         check_write(bystander, pd, rc_pair(bystander, pd)[0])
@@ -52,23 +53,17 @@ class Load:
             bystander.await_event(DEVICE_FATAL)
             with refused(errno.EIO):
                 bystander.pd()
-            # The NVMe host deletes a controller that is too slow to let go of its queues.
-            is_kept = ledger.has_controller()
+            assert ledger.has_controller()
         assert not re.search(r"I/O tag .* timeout", log.read())
         await_gids(vm)
         await_progress(churn)
         churn.kill()
         churn.wait(check=False)
         bystander.close()
-        if is_kept:
-            await_controller(vm, "live")
-            await_progress(ledger.job, dots=2)
-            ledger.stop()
-        else:
-            ledger.finish()
-            ledger.connect()
+        await_controller(vm, "live")
+        await_progress(ledger.job, dots=2)
+        ledger.stop()
         ledger.verify()
-        return is_kept
 
     def end(self) -> None:
         self.vm.end_jobs()
@@ -84,7 +79,7 @@ def test_sample(boot, seed):
 
 
 @pytest.mark.stress
-def test_every_way(boot, record_property):
+def test_every_way(boot):
     """A second VM uses the disk too. None of its I/O fails, whichever device goes."""
     vm, peer = boot("rust", "rust", kernel="debug", stock_peer=True, fresh=True)
     audit, load = Audit(vm), Load(vm)
@@ -93,7 +88,7 @@ def test_every_way(boot, record_property):
     remote.start()
     for way in WAYS:
         print(way)
-        record_property(way, load.survive(way))
+        load.survive(way)
         await_controller(peer, "live")
         await_progress(remote.job, dots=8)
     with WAYS["rmmod"](peer):
@@ -105,6 +100,68 @@ def test_every_way(boot, record_property):
     remote.disconnect()
     load.end()
     audit.stop_and_check()
+
+
+def test_idle_controller_is_kept(boot):
+    """The host's recovery takes seconds, as on a starved machine, and destroys no QP meanwhile."""
+    (vm,) = boot("rust", **EXACTING)
+    audit, ledger = Audit(vm), Ledger(vm, vm)
+    export_disk(vm)
+    ledger.connect()
+    vm.model("timeout 30000")
+    vm.model("fault DESTROY_MR 1 late 2000")
+    with WAYS["suspend"](vm):
+        assert ledger.has_controller()
+    await_controller(vm, "live")
+    ledger.start()
+    ledger.stop()
+    ledger.verify()
+    ledger.disconnect()
+    assert audit.stop_and_check() == 0
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("starved", [False, True], ids=["idle-host", "starved-host"])
+def test_thirty_busy_controllers(boot, starved, record_property):
+    host, target = boot("rust", "rust", fresh=True)
+    ledgers = [Ledger(host, target, number) for number in range(30)]
+    export_disk(target, len(ledgers))
+    for ledger in ledgers:
+        ledger.connect()
+    for ledger in ledgers:
+        ledger.start()
+    # Real-time tasks leave the kernel's workers the twentieth of each CPU that Linux reserves.
+    spin = "exec chrt --fifo 1 taskset --cpu-list {} sh -c 'while :; do :; done'"
+    hogs = [host.start(spin.format(cpu)) for cpu in range(host.machine.options.cpus * starved)]
+    start = time.monotonic()
+    with WAYS["suspend"](host):
+        record_property("seconds", time.monotonic() - start)
+        for hog in hogs:
+            hog.kill()
+        assert len(host.run("ls /sys/class/nvme").split()) == len(ledgers)
+    for ledger in ledgers:
+        await_progress(ledger.job, dots=2)
+    for ledger in ledgers:
+        ledger.stop()
+    for ledger in ledgers:
+        ledger.verify()
+
+
+@pytest.mark.stress
+def test_host_that_does_not_wait(boot):
+    """The host resets the function in the middle of a removal."""
+    (vm,) = boot("rust", fresh=True)
+    ledger, log = Load(vm).ledger, KernelLog(vm)
+    ledger.start()
+    vm.model("timeout 2000")
+    vm.model("fault DESTROY_MR 1+ late 500")
+    with settings(vm, impatient_host=1), WAYS["suspend"](vm):
+        vm.model("fault clear")
+    assert "service type:135" in log.read()
+    await_gids(vm)
+    await_progress(ledger.job, dots=8)
+    ledger.stop()
+    ledger.verify()
 
 
 @pytest.mark.stress
@@ -187,17 +244,15 @@ def test_soak(boot, seed, record_property):
     counts = {"suspend": 80, "unbind": 50, "rmmod": 30, "forget": 20, "remove": 15, "reset": 5}
     ways = [way for way, count in counts.items() for _ in range(count)]
     random.Random(seed).shuffle(ways)
-    memory, kept = [], 0
+    memory = []
     for cycle, way in enumerate(ways):
         print(cycle, way)
-        kept += load.survive(way)
+        load.survive(way)
         if cycle in (49, 199):
             memory.append(kernel_memory(vm))
     load.end()
     vm.run("use-driver rust")
     await_gids(vm)
     assert (vm.model("objects"), pinned_pages(vm)) == (before, pinned)
-    record_property("cycles without an I/O error", kept)
-    assert kept >= 180
     record_property("KiB per cycle", (memory[1] - memory[0]) / 150)
     assert memory[1] - memory[0] < 150 * 32

@@ -15,6 +15,7 @@ from lab.guest import Guest
 from load import Ledger, await_controller, await_progress, export_disk, link_down
 from outages import WAYS
 from state import await_gids, settings
+from traffic import pingpong, rping
 
 RUST_RXE, RXE_RUST, RXE = (
     pytest.param(sides, marks=pytest.mark.stress) for sides in ("rust-rxe", "rxe-rust", "rxe")
@@ -167,10 +168,8 @@ def stop_nfs_server(server: Guest) -> None:
     server.run("umount /proc/fs/nfsd /run/rpc_pipefs && rm -r /tmp/export /tmp/nfsdcld")
 
 
-@pytest.mark.parametrize("sides", ["rust-rust", RUST_RXE, RXE_RUST])
-def test_nfs(boot, sides):
-    client, server = client_and_server(boot, sides)
-    sizes = [1, 1023, 4096, 4097, 65537, MIB, MIB + 1, 64 * MIB]
+def verify_nfs(client: Guest, server: Guest, largest: int) -> None:
+    sizes = [1, 1023, 4096, 4097, 65537, MIB, MIB + 1, largest]
     share = client.machine.link.share / "nfs"
     share.mkdir()
     for size in sizes:
@@ -189,6 +188,33 @@ def test_nfs(boot, sides):
     assert min(moved["tx_packets"], moved["rx_packets"]) > sum(sizes) // 4096
     stop_nfs_server(server)
     shutil.rmtree(share)
+
+
+@pytest.mark.parametrize("sides", ["rust-rust", RUST_RXE, RXE_RUST])
+def test_nfs(boot, sides):
+    verify_nfs(*client_and_server(boot, sides), largest=64 * MIB)
+
+
+@pytest.mark.parametrize("setting", ["harsh", pytest.param("throttle", marks=pytest.mark.stress)])
+def test_unkind_device(boot, setting):
+    """The programs run alone, and then on EQs that NVMe keeps throttled."""
+    options = {"rdma_core": "latest", "fresh": True, "model_options": ("--set", f"{setting}=1")}
+    client, server = boot("rust", "rust", **options)
+
+    def run_programs() -> None:
+        rping(client, server)
+        pingpong(client, server, options="-e")
+
+    run_programs()
+    with nvme_disk(client, server):
+        verify_disk(client, {"4k-4k": 1, "8k-512k": 4, "1m-1m": 32})
+        ledger = Ledger(client, server)
+        ledger.start()
+        run_programs()
+        ledger.stop()
+        ledger.verify()
+    verify_nfs(client, server, largest=4 * MIB)
+    assert min(vm.model("counters")["throttled"] for vm in (client, server)) > 100
 
 
 @pytest.mark.stress

@@ -11,6 +11,7 @@ from state import await_gids, ethernet_down
 from uverbs import Process
 
 CASES = "/sys/kernel/debug/verbs_test"
+DRIVER = "/sys/bus/auxiliary/drivers/mana_rdma.mana_rdma"
 DEVICES = {"eth": "mana.eth.0", "rdma": "mana.rdma.1"}
 
 
@@ -26,7 +27,7 @@ def _counters(process: Process) -> None:
 
 
 def bind(process: Process, device: str, verb: str = "bind", **more) -> None:
-    process.write(f"/sys/bus/auxiliary/drivers/mana_rdma.mana_rdma/{verb}", device, **more)
+    process.write(f"{DRIVER}/{verb}", device, **more)
 
 
 def _probe(process: Process, device: str) -> None:

@@ -60,7 +60,7 @@ class Guest:
         self.device = "mana_0" if machine.model else "rxe0"
         self.rdma_core = "stable"
         self._console = _Log(machine.console)
-        self._model_log = _Log(machine.model.log) if machine.model else None
+        self._model_logs = [_Log(model.log) for model in machine.models]
         self._marks = itertools.count()
         machine.agent.wait_for_boot(BOOT_SECONDS)
 
@@ -113,9 +113,9 @@ class Guest:
         """The index of the RoCEv2 GID of `address`, or of `address6`."""
         return int(self.run(self._gid_search(ipv6)))
 
-    def model(self, command: str) -> Any:
-        """The model's answer to a command of its control socket."""
-        with self.machine.control() as connection, connection.makefile("rb") as answers:
+    def model(self, command: str, nic: int = 1) -> Any:
+        """The answer of a NIC's model to a command of its control socket."""
+        with self.machine.control(nic) as connection, connection.makefile("rb") as answers:
             connection.settimeout(TIMEOUT)
             connection.sendall(f"{command}\n".encode())
             answer = json.loads(answers.readline())
@@ -141,9 +141,9 @@ class Guest:
         lines = MANA_KO_REPORT.sub("", text).splitlines()
         if report := [*itertools.dropwhile(lambda line: not KERNEL_REPORT.search(line), lines)]:
             found.append("\n".join([f"{self.name}: the kernel reported:", *report[:200]]))
-        if self.machine.model and self._model_log:
-            news = self._model_log.news()
+        for model, log in zip(self.machine.models, self._model_logs, strict=True):
+            news = log.news()
             found += [f"{self.name}: {line}" for line in news if line.startswith("violation:")]
-            if self.machine.model.status is not None and self.machine.agent.alive:
+            if model.status is not None and self.machine.agent.alive:
                 found.append("\n".join([f"{self.name}: the model has stopped:", *news]))
         return found

@@ -39,6 +39,10 @@ class Options:
     iommu: bool = False
     stock_peer: bool = False
     """Whether the second VM is an ordinary one, whatever the first is."""
+    second_nic: bool = False
+    """Whether each VM has one more MANA function, with a model of its own and no link."""
+    standby_nic: bool = False
+    """Whether each VM has a virtio-net device that takes the MANA NIC as its lower device."""
     kernel_arguments: tuple[str, ...] = ()
     model_options: tuple[str, ...] = ()
     capture: bool = False
@@ -98,7 +102,7 @@ class Machine:
         self.options = options = Options() if options.stock_peer and number == 2 else options
         self.kernel = kernels.named(options.kernel)
         self.console = link.directory / f"{self.name}.console"
-        self.model: Daemon | None = None
+        self.models: list[Daemon] = []
         self._daemons: list[Daemon] = []
         self._mac = f"02:00:00:00:00:{number:02}"
         products.guest_programs()
@@ -111,6 +115,8 @@ class Machine:
             devices += self._serve("share", {Path("/share"): share}, "--cache=auto")
         devices += self._virtio_serial(terminal)
         devices += self._mana() if mana else self._virtio_net()
+        devices += self._serve_model(2, f"02:00:00:00:02:{number:02}") if options.second_nic else []
+        devices += self._standby() if options.standby_nic else []
         settings = {
             "host": number,
             "kernel": self.kernel.name,
@@ -122,6 +128,11 @@ class Machine:
         arguments += ["intel_iommu=on", "iommu.strict=1"] if options.iommu else []
         arguments += [f"lab_{name}={value}" for name, value in settings.items()]
         self._start_qemu(" ".join(arguments), devices, terminal)
+
+    @property
+    def model(self) -> Daemon | None:
+        """That of the first NIC."""
+        return next(iter(self.models), None)
 
     def _socket(self, name: str) -> Path:
         return RUN / f"{self.name}.{name}"
@@ -160,13 +171,19 @@ class Machine:
         return devices
 
     def _mana(self) -> list[str]:
-        device, control = self._socket("vfio"), self._socket("control")
-        command = [str(products.model()), "--socket", str(device), "--control", str(control)]
-        command += ["--mac", self._mac, *self.options.model_options]
-        command += ["--link-listen" if self.number == 1 else "--link-connect", f"{RUN}/link"]
+        options = ["--link-listen" if self.number == 1 else "--link-connect", f"{RUN}/link"]
         if self.options.capture and self.number == 1:
-            command += ["--pcap", f"{RUN}/{self.link.capture.name}"]
-        model = self.model = self._spawn("model", command, {})
+            options += ["--pcap", f"{RUN}/{self.link.capture.name}"]
+        devices = self._serve_model(1, self._mac, *options)
+        devices += ["-chardev", f"socket,id=control,path={self._socket('control1')}"]
+        return [*devices, "-device", "virtserialport,chardev=control,nr=2"]
+
+    def _serve_model(self, nic: int, mac: str, *options: str) -> list[str]:
+        device, control = self._socket(f"vfio{nic}"), self._socket(f"control{nic}")
+        command = [str(products.model()), "--socket", str(device), "--control", str(control)]
+        command += ["--mac", mac, *self.options.model_options, *options]
+        model = self._spawn(f"model{nic}", command, {})
+        self.models.append(model)
         model.wait_until(lambda: "ready" in model.log.read_text().splitlines())
         pci = {
             "driver": "vfio-user-pci",
@@ -176,14 +193,18 @@ class Machine:
             # Instruction counts repeat only if the guest stands still while the model works.
             "x-no-posted-writes": self.options.icount or self.options.lockstep,
         }
-        port = ["-device", "virtserialport,chardev=control,nr=2"]
-        return ["-device", json.dumps(pci), "-chardev", f"socket,id=control,path={control}", *port]
+        return ["-device", json.dumps(pci)]
 
     def _virtio_net(self) -> list[str]:
         server = "on" if self.number == 1 else "off"
         backend = f"stream,id=link,server={server},addr.type=unix,addr.path={RUN}/link"
         device = f"virtio-net-pci,netdev=link,mac={self._mac},romfile="
         return ["-netdev", backend, "-device", device]
+
+    def _standby(self) -> list[str]:
+        """Its carrier is always up, and its hub leads nowhere."""
+        device = f"virtio-net-pci,netdev=standby,mac={self._mac},failover=on,romfile="
+        return ["-netdev", "hubport,id=standby,hubid=0", "-device", device]
 
     def _platform(self, arguments: str) -> list[str]:
         """QEMU, the board and what it boots."""
@@ -205,9 +226,9 @@ class Machine:
         self.agent = Agent(self.name, port, self.last_words)
         self._qemu.wait_until((self.link.directory / "link").exists)
 
-    def control(self) -> socket.socket:
-        """A new connection to the model's control socket."""
-        return self.link.connect(self._socket("control").name)
+    def control(self, nic: int = 1) -> socket.socket:
+        """A new connection to the control socket of a NIC's model."""
+        return self.link.connect(self._socket(f"control{nic}").name)
 
     def last_words(self) -> str:
         logs = [self.console, *(daemon.log for daemon in self._daemons)]
@@ -218,5 +239,5 @@ class Machine:
         """Lets QEMU restore the terminal, and the model finish its files."""
         if self._qemu.status is None:
             self._qemu.stop(signal.SIGTERM)
-            if self.model:
-                self.model.wait()
+            for model in self.models:
+                model.wait()

@@ -136,6 +136,7 @@ static void cq_overrun(struct vt *t)
 	struct vt_end *a = VT_PAIR(t, .depth = 8, .cq = cq);
 	char command[64];
 	struct ib_wc wc;
+	struct vt_wr w;
 
 	cq->event_handler = count_overrun;
 	vt_recv(t, a, 1, 0, 8);
@@ -144,9 +145,16 @@ static void cq_overrun(struct vt *t)
 	vt_equal(t, ib_poll_cq(cq, 1, &wc), 0);
 	vt_await_event(t, cq, 999);
 
-	/* The consumer can still take its requests back. */
-	vt_move(t, a, IB_QPS_ERR);
+	/* Its QPs fail, and it can serve new ones. */
 	vt_expect(t, cq, a, 1, IB_WC_WR_FLUSH_ERR);
+	vt_equal(t, vt_state(t, a), IB_QPS_ERR);
+	vt_equal(t, vt_state(t, a->peer), IB_QPS_ERR);
+	a = VT_PAIR(t, .depth = 8, .cq = cq);
+	vt_recv(t, a->peer, 2, 0, 8);
+	vt_send_wr(&w, a, 3, 0, 8);
+	w.wr.send_flags = 0;
+	vt_post(t, a, &w, 1);
+	vt_received(t, a->peer, 2, 8);
 	vt_settle();
 	vt_equal(t, vt_events(cq), 1000);
 }
@@ -200,10 +208,21 @@ static void many_objects(struct vt *t)
 	vt_figure(t, "destroy_ns", cpu_ns() - start);
 }
 
+/* A consumer with as many QPs as the argument says, which ignores their failure. */
+static void hold_qps(struct vt *t)
+{
+	struct vt_shape shape = { .depth = 4, .buffer = PAGE_SIZE, .cq = vt_cq(t, 64) };
+
+	for (int i = 0; i < t->arg; i++)
+		vt_move(t, vt_end(t, shape), IB_QPS_INIT);
+	vt_await_removal();
+}
+
 const struct vt_case vt_fault_cases[] = {
 	UD_MANUAL(life), RC_MANUAL(life),
 	UD_MANUAL(made_up_cqes), RC_MANUAL(made_up_cqes),
 	UD_MANUAL(cq_overrun), RC_MANUAL(cq_overrun),
 	RC_MANUAL(many_objects),
+	UD_MANUAL(hold_qps),
 	{}
 };

@@ -21,7 +21,7 @@ MODULE_PARM_DESC(control, "Program that passes a command to the device model");
 static const struct vt_case *const suites[] = {
 	vt_cq_cases, vt_notify_cases, vt_post_cases, vt_state_cases, vt_rc_cases, vt_mr_cases,
 	vt_error_cases, vt_bench_cases, vt_meter_cases, vt_dim_cases, vt_fault_cases,
-	vt_race_cases,
+	vt_race_cases, vt_flush_cases, vt_unsettled_cases,
 };
 
 struct device_entry {
@@ -41,6 +41,7 @@ static LIST_HEAD(devices);
 static char log_text[SZ_4K];
 static struct seq_buf log;
 static struct dentry *directory;
+static DECLARE_COMPLETION(removal);
 
 void vt_check_at(struct vt *t, bool ok, const char *file, int line, const char *fmt, ...)
 {
@@ -135,6 +136,12 @@ void vt_control(struct vt *t, const char *request)
 		vt_ok(t, call_usermodehelper(argv[0], (char **)argv, (char **)envp, UMH_WAIT_PROC));
 }
 
+/* Returns when the core tells its clients that a device is going. */
+void vt_await_removal(void)
+{
+	wait_for_completion_state(&removal, TASK_IDLE);
+}
+
 static int case_thread(void *context)
 {
 	struct vt *t = context;
@@ -151,6 +158,7 @@ static int run_case(struct ib_device *dev, const struct vt_case *test, int arg)
 
 	INIT_LIST_HEAD(&t.deferred);
 	init_completion(&t.ended);
+	reinit_completion(&removal);
 	thread = kthread_run(case_thread, &t, "verbs_test");
 	if (IS_ERR(thread))
 		return PTR_ERR(thread);
@@ -240,6 +248,7 @@ static void remove_device(struct ib_device *dev, void *data)
 {
 	struct device_entry *entry = data;
 
+	complete(&removal);
 	guard(mutex)(&lock);
 	vt_meter_detach(dev);
 	list_del(&entry->node);

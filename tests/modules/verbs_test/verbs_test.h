@@ -37,7 +37,7 @@ struct vt_case {
 
 extern const struct vt_case vt_cq_cases[], vt_notify_cases[], vt_post_cases[], vt_state_cases[],
 	vt_rc_cases[], vt_mr_cases[], vt_error_cases[], vt_bench_cases[], vt_meter_cases[],
-	vt_dim_cases[], vt_fault_cases[], vt_race_cases[];
+	vt_dim_cases[], vt_fault_cases[], vt_race_cases[], vt_flush_cases[], vt_unsettled_cases[];
 
 struct vt {
 	const struct vt_case *test;
@@ -71,6 +71,7 @@ void vt_destroy(struct vt *t, void *object);
 void vt_destroy_all(struct vt *t);
 void *vt_alloc(struct vt *t, size_t size);
 void vt_control(struct vt *t, const char *request);
+void vt_await_removal(void);
 
 /* objects.c */
 
