@@ -235,8 +235,8 @@ def test_nfs_outlives_the_device(boot):
     for vm, way in (client, "rmmod"), (server, "suspend"), (client, "forget"):
         start = time.monotonic()
         with WAYS[way](vm):
-            # A client whose disconnect request is lost sits out ib_cm's retries.
-            assert time.monotonic() - start < (90 if way == "forget" else 15)
+            # After "forget" the disconnect request is lost. ib_cm would retry it for over a minute.
+            assert time.monotonic() - start < 15
         await_progress(copier, dots=2)
 
 
