@@ -11,7 +11,7 @@ from lab.consumers import measure, pass_cases
 from load import Ledger, await_controller, await_progress, export_disk
 from state import KernelLog, opened, settings, until
 from uverbs import refused
-from wire import COMPLETION_EVENT, QP_FATAL_EVENT
+from wire import COMPLETION_EVENT
 
 
 def make_noise(vm, seeds: range) -> None:
@@ -88,31 +88,30 @@ def test_busy_cq_does_not_hold_a_flush_up(boot):
 
 
 def test_no_event_for_an_object_whose_create_fails(boot):
-    """Events for the next id stream in on one CPU, while the process creates on the other."""
+    """Events for the next id stream in, so that some fall between firmware's reply and the copy.
+
+    The ioctl method that rdma-core uses leaves them queued, where the older command frees them.
+    """
     (vm,) = boot("rust", kernel="debug")
-    errors = min(eq["id"] for eq in vm.model("eqs")["eqs"] if eq["rdma"])
+
+    def is_streaming() -> bool:
+        return any(eq["unread"] for eq in vm.model("eqs")["eqs"] if eq["rdma"])
+
     with settings(vm, reuse_ids=1), opened(vm) as process:
-        pd, channel = process.pd(), process.call("create_comp_channel").fd
-        parent = process.cq()
-        cq, qp = process.cq(), process.rc_qp(pd, parent)
+        channel, cq = process.call("create_comp_channel").fd, process.cq()
         (eq,) = (each["eq"] for each in vm.model("cqs")["cqs"] if each["id"] == cq.id)
         cq.destroy()
-        qp.destroy()
-        completions = f"{eq} {COMPLETION_EVENT} {struct.pack('<I', cq.id).hex()}"
-        failures = f"{errors} {QP_FATAL_EVENT} {struct.pack('<I', qp.qpn).hex()}"
-        for turn in range(12):
+        request = {"cqe": 64, "comp_channel": channel, "udata": struct.pack("<Q8x", cq.ring)}
+        for turn in range(60):
             process.call("run_on", cpu=turn % 2)
-            vm.model(f"event {completions} 3000")
+            if not is_streaming():
+                vm.model(f"event {eq} {COMPLETION_EVENT} {struct.pack('<I', cq.id).hex()} 1000")
             with refused(errno.EFAULT):
-                process.cq(ring=cq.ring, comp_channel=channel, unwritable="driver")
-            vm.model(f"event {failures} 3000")
-            with refused(errno.EFAULT):
-                process.rc_qp(pd, parent, unwritable="driver")
-        # A later CQ may get the id.
-        until(lambda: not any(each["unread"] for each in vm.model("eqs")["eqs"] if each["rdma"]))
-        for fd in (channel, None):
-            with refused(errno.ETIMEDOUT):
-                process.event(fd, ms=10)
+                process.call("create_cq_method", out=8, unwritable="driver", **request)
+        until(lambda: not is_streaming())
+        assert process.cq().id == cq.id
+        with refused(errno.ETIMEDOUT):
+            process.event(channel, ms=10)
 
 
 def test_fatal_event_flushes_a_kernel_qp(boot):

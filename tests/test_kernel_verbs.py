@@ -100,7 +100,7 @@ def test_long_cases(boot, kernel):
 def test_cases_on_a_device_that_chooses_otherwise(boot):
     (vm,) = boot("rust", kernel="debug")
     assert not vm.model("settings").items() & OTHER_DEVICE.items()
-    with settings(vm, **OTHER_DEVICE):
+    with settings(vm, error_cqe_on_disable=0, **OTHER_DEVICE):
         figures = pass_cases(vm, *short_cases(vm), timeout=900)
     assert figures["ud_reused_qp_id"] == figures["rc_reused_qp_id"] == {"reused": 1}
     assert_nothing_left(vm)

@@ -125,13 +125,14 @@ def test_signal_does_not_shorten_the_wait_for_nvme(boot):
     export_disk(vm)
     ledger.connect()
     vm.model("timeout 30000")
-    vm.model("fault SET_QP_STATE 1 late 1500")
+    vm.model("fault DESTROY_MR 1+ late 15")
     fired = vm.model("counters")["faults_fired"]
     unbind = vm.start(f"echo {DEVICES['rdma']} >{DRIVER}/unbind")
     until(lambda: vm.model("counters")["faults_fired"] > fired)
     unbind.kill()
     unbind.wait(check=False)
     until(lambda: vm.model("objects")["rdma_total"] == 0)
+    vm.model("fault clear")
     assert ledger.has_controller()
     ledger.disconnect()
     assert audit.stop_and_check() == 0

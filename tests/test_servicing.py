@@ -109,8 +109,9 @@ def test_idle_controller_is_kept(boot):
     export_disk(vm)
     ledger.connect()
     vm.model("timeout 30000")
-    vm.model("fault DESTROY_MR 1 late 2000")
+    vm.model("fault DESTROY_MR 1+ late 100")
     with WAYS["suspend"](vm):
+        vm.model("fault clear")
         assert ledger.has_controller()
     await_controller(vm, "live")
     ledger.start()

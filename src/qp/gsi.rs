@@ -213,6 +213,7 @@ impl Queues {
     /// Posts sends to a GSI QP. One whose source address has gone would stop the firmware QP.
     ///
     /// A refused post ends ib_cm's retransmissions, which an error completion does not.
+    #[inline(never)]
     pub(super) fn post_gsi_send(
         &self,
         list: &mut Sends<'_, Mana>,
@@ -248,6 +249,7 @@ impl Queues {
     ///
     /// ib_mad posts 512, whatever the device allows. Those beyond the queue's depth are accepted
     /// and never used. ib_mad replaces each that completes, and frees all when it destroys the QP.
+    #[inline(never)]
     pub(super) fn post_gsi_recv(&self, list: &mut Receives<'_, Mana>) -> Result {
         let mut work = self.work.lock();
         let result = list.try_for_each(|id, list| match work.post_receive(id, Self::sges(list)) {

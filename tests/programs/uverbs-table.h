@@ -235,6 +235,14 @@ static const struct method methods[] = {
 	{ "open_events", UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC, {
 		{ "fd", UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE, NEW_HANDLE, 0 },
 	} },
+	{ "create_cq_method", UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE, {
+		{ "cq_handle", UVERBS_ATTR_CREATE_CQ_HANDLE, NEW_HANDLE, 0 },
+		{ "cqe", UVERBS_ATTR_CREATE_CQ_CQE, IN, 4 },
+		{ "user_handle", UVERBS_ATTR_CREATE_CQ_USER_HANDLE, IN, 8 },
+		{ "comp_channel", UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL, HANDLE, 0 },
+		{ "comp_vector", UVERBS_ATTR_CREATE_CQ_COMP_VECTOR, IN, 4 },
+		{ "granted", UVERBS_ATTR_CREATE_CQ_RESP_CQE, OUT, 4 },
+	} },
 	{ "alloc_dm", UVERBS_OBJECT_DM, UVERBS_METHOD_DM_ALLOC, {
 		{ "dm_handle", UVERBS_ATTR_ALLOC_DM_HANDLE, NEW_HANDLE, 0 },
 		{ "length", UVERBS_ATTR_ALLOC_DM_LENGTH, IN, 8 },
