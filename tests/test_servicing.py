@@ -156,8 +156,10 @@ def test_host_that_does_not_wait(boot):
     ledger.start()
     vm.model("timeout 2000")
     vm.model("fault DESTROY_MR 1+ late 500")
-    with settings(vm, impatient_host=1), WAYS["suspend"](vm):
-        vm.model("fault clear")
+    vm.model("set impatient_host 1")
+    vm.model("service suspend")
+    until(lambda: not objects(vm)["adapter"], seconds=90)
+    vm.model("fault clear")
     assert "service type:135" in log.read()
     await_gids(vm)
     await_progress(ledger.job, dots=8)
