@@ -9,8 +9,8 @@ use crate::{
 };
 use gdma::{
     eq::{CompletionEq, EventQueue},
-    memory::RoutePool,
-    object::Object,
+    memory::AddressVectorPool,
+    object::FirmwareObject,
     vector::Vector,
     Gdma,
 };
@@ -27,12 +27,12 @@ use rdma::work::WorkQueue;
 
 pub(crate) struct Adapter {
     // It goes before the event queues that it uses.
-    object: Object<DestroyAdapter>,
+    object: FirmwareObject<DestroyAdapter>,
     _errors: EventQueue,
     vectors: KVec<Vector<Listener>>,
     pub(crate) qps: Arc<QpTable>,
     pub(crate) kernel_qps: Arc<KernelQps>,
-    pub(crate) routes: Arc<RoutePool>,
+    pub(crate) routes: Arc<AddressVectorPool>,
     pub(crate) addresses: Arc<Addresses>,
     pub(crate) workqueue: WorkQueue,
     pub(crate) gsi_restarts: Arc<Atomic<u64>>,
@@ -49,7 +49,7 @@ impl Adapter {
     ) -> Result<Self> {
         let qps = QpTable::new()?;
         let kernel_qps = KernelQps::new()?;
-        let routes = RoutePool::new(gdma)?;
+        let routes = AddressVectorPool::new(gdma)?;
         let addresses = Addresses::new()?;
         let workqueue = WorkQueue::for_reclaim(c"mana_rdma")?;
         let gsi_restarts = Arc::new(Atomic::new(0), GFP_KERNEL)?;
@@ -64,7 +64,7 @@ impl Adapter {
         let error_completions = limits.has(Feature::ErrorCompletions);
         let adapter = gdma.call(&CreateAdapter::new(errors.id(), error_completions))?;
         let this = Self {
-            object: Object::new(gdma, DestroyAdapter { adapter }, ()),
+            object: FirmwareObject::new(gdma, DestroyAdapter { adapter }, ()),
             _errors: errors,
             vectors,
             qps,
@@ -84,7 +84,7 @@ impl Adapter {
     }
 
     pub(crate) fn handle(&self) -> AdapterHandle {
-        self.object.name().adapter
+        self.object.destroy_command().adapter
     }
 
     pub(crate) fn vector(&self, number: u32) -> Result<&Vector<Listener>> {

@@ -3,13 +3,13 @@
 //! Address handles, which only the kernel has.
 
 use crate::{device::Mana, port};
-use gdma::memory::PooledRoute;
+use gdma::memory::DmaAddressVector;
 use kernel::{alloc::Flags, prelude::*};
 use mana_hw::address::AddressVector;
 use rdma::ah::{self, Route};
 
 pub(crate) struct Ah {
-    pub(crate) route: PooledRoute,
+    pub(crate) route: DmaAddressVector,
     pub(crate) source: [u8; 16],
 }
 
@@ -17,7 +17,7 @@ impl ah::Operations<Mana> for Ah {
     fn new(mana: &Mana, route: &Route, flags: Flags) -> Result<Self> {
         let vector = AddressVector::new(&port::route(route, None));
         Ok(Self {
-            route: PooledRoute::new(&mana.adapter()?.routes, vector, flags)?,
+            route: DmaAddressVector::new(&mana.adapter()?.routes, vector, flags)?,
             source: route.source.bytes,
         })
     }

@@ -14,8 +14,8 @@ use crate::{
 use gdma::{
     doorbell::KernelDoorbells,
     memory::DmaMemory,
-    object::Object,
-    region::Region,
+    object::FirmwareObject,
+    region::DmaRegion,
     vector::{Attached, Handler, Vector},
 };
 use kernel::{prelude::*, sync::Arc};
@@ -101,12 +101,12 @@ pub(crate) struct EthernetCq {
 enum Kind {
     Program {
         listener: Attached<Listener>,
-        object: Object<DestroyCq, Option<Umem>>,
+        object: FirmwareObject<DestroyCq, Option<Umem>>,
     },
     Kernel {
         listener: Attached<Listener>,
         queue: KernelCq,
-        object: Object<DestroyCq, Option<DmaMemory>>,
+        object: FirmwareObject<DestroyCq, Option<DmaMemory>>,
     },
     Ethernet(EthernetCq),
 }
@@ -118,10 +118,10 @@ pub(crate) struct Cq {
 
 fn create<M: Send + 'static>(
     mana: &Mana,
-    region: Region<M>,
+    region: DmaRegion<M>,
     vector: &Vector<Listener>,
     doorbell: DoorbellPage,
-) -> Result<(Object<DestroyCq, Option<M>>, CqId)> {
+) -> Result<(FirmwareObject<DestroyCq, Option<M>>, CqId)> {
     let adapter = mana.adapter()?;
     let command = CreateCq {
         adapter: adapter.handle(),
@@ -134,7 +134,7 @@ fn create<M: Send + 'static>(
         adapter: adapter.handle(),
         cq: created.cq,
     };
-    Ok((Object::new(&mana.gdma, destroy, memory), created.id))
+    Ok((FirmwareObject::new(&mana.gdma, destroy, memory), created.id))
 }
 
 impl Cq {
@@ -174,7 +174,7 @@ impl Cq {
         let vector = mana.adapter()?.vector(init.vector)?;
         let doorbells = KernelDoorbells::new(&mana.gdma)?;
         let memory = DmaMemory::new(&mana.gdma, size)?;
-        let region = Region::kernel(&mana.gdma, &memory)?;
+        let region = DmaRegion::from_dma_memory(&mana.gdma, &memory)?;
         let (object, id) = create(mana, region, vector, doorbells.page())?;
         let queue = KernelCq::new(memory, id, doorbells, init.events)?;
         let listener = Listener::Kernel(queue.clone()).attach::<CreateCq>(mana, vector, id)?;
@@ -191,8 +191,8 @@ impl Cq {
     /// The queue's name in the commands of the RDMA device.
     pub(crate) fn handle(&self) -> Result<CqHandle> {
         match &self.kind {
-            Kind::Program { object, .. } => Ok(object.name().cq),
-            Kind::Kernel { object, .. } => Ok(object.name().cq),
+            Kind::Program { object, .. } => Ok(object.destroy_command().cq),
+            Kind::Kernel { object, .. } => Ok(object.destroy_command().cq),
             Kind::Ethernet(_) => Err(EINVAL),
         }
     }

@@ -21,7 +21,7 @@ mod wq;
 pub use mr::rights;
 
 use device::{Mana, Role};
-use gdma::Leftovers;
+use gdma::ModuleState;
 use kernel::{
     auxiliary, device::Core, driver, prelude::*, time::Delta, InPlaceModule, ModuleMetadata,
 };
@@ -45,13 +45,13 @@ module! {
 struct Module {
     #[pin]
     _driver: driver::Registration<auxiliary::Adapter<Driver>>,
-    _leftovers: Leftovers,
+    _state: ModuleState,
 }
 
 impl InPlaceModule for Module {
     fn init(module: &'static ThisModule) -> impl PinInit<Self, Error> {
         try_pin_init!(Self {
-            _leftovers: Leftovers::new()?,
+            _state: ModuleState::new()?,
             _driver <- driver::Registration::new(Self::NAME, module),
         })
     }

@@ -3,11 +3,11 @@
 //! Memory regions, memory windows and device memory.
 
 use crate::{device::Mana, pd::Pd};
-use gdma::{memory::DmaMemory, object::Object, region::Region};
+use gdma::{memory::DmaMemory, object::FirmwareObject, region::DmaRegion};
 use kernel::prelude::*;
 use mana_hw::{
     command::{
-        memory::{AllocateDm, CreateMr, DestroyDm, DestroyMr, MrKind},
+        memory::{AllocateDm, CreateMr, DestroyDm, DestroyMr, MrType},
         Command,
     },
     fast_mr::{self, Mapping},
@@ -51,14 +51,14 @@ enum Backing {
 }
 
 pub(crate) struct Mr {
-    object: Object<DestroyMr, Backing>,
+    object: FirmwareObject<DestroyMr, Backing>,
     keys: Keys,
 }
 
 impl Mr {
     fn adopt(mana: &Mana, created: <CreateMr as Command>::Reply, backing: Backing) -> Self {
         Self {
-            object: Object::new(&mana.gdma, DestroyMr { mr: created.mr }, backing),
+            object: FirmwareObject::new(&mana.gdma, DestroyMr { mr: created.mr }, backing),
             keys: Keys {
                 local: created.lkey.0,
                 remote: created.rkey.0,
@@ -67,7 +67,7 @@ impl Mr {
     }
 
     /// Creates a region whose command names no memory.
-    fn create(mana: &Mana, pd: &Pd, kind: MrKind, backing: Backing) -> Result<Self> {
+    fn create(mana: &Mana, pd: &Pd, kind: MrType, backing: Backing) -> Result<Self> {
         let created = mana.gdma.call(&CreateMr::new(pd.handle(), kind))?;
         Ok(Self::adopt(mana, created, backing))
     }
@@ -80,11 +80,12 @@ impl Mr {
         access: Access,
         rights: Rights,
     ) -> Result<Self> {
-        let region = Region::user(&mana.gdma, &mut Some(umem), mana.limits.page_size_cap, iova)?;
+        let region =
+            DmaRegion::from_umem(&mana.gdma, &mut Some(umem), mana.limits.page_size_cap, iova)?;
         let kind = if access.contains(Access::ZERO_BASED) {
-            MrKind::ZeroBased(region.handle(), rights)
+            MrType::ZeroBased(region.handle(), rights)
         } else {
-            MrKind::Virtual(region.handle(), iova, rights)
+            MrType::Virtual(region.handle(), iova, rights)
         };
         let command = CreateMr::new(pd.handle(), kind);
         let (created, [umem]) = mana.gdma.create(&command, [&mut Some(region)])?;
@@ -132,7 +133,7 @@ impl mr::Operations<Mana> for Mr {
         })?;
         match source {
             Source::Dma if Access::LOCAL_WRITE.contains(access) => {
-                Self::create(mana, pd, MrKind::Physical, Backing::Nothing)
+                Self::create(mana, pd, MrType::Physical, Backing::Nothing)
             }
             Source::User {
                 address,
@@ -156,8 +157,8 @@ impl mr::Operations<Mana> for Mr {
                 Self::over(mana, pd, umem, iova, access, rights)
             }
             Source::Device { dm, offset, length } => {
-                let kind = MrKind::Device {
-                    dm: dm.0.name().dm,
+                let kind = MrType::Device {
+                    dm: dm.0.destroy_command().dm,
                     offset,
                     length,
                     rights,
@@ -169,7 +170,7 @@ impl mr::Operations<Mana> for Mr {
                 Self::create(
                     mana,
                     pd,
-                    MrKind::Fast(pages),
+                    MrType::Fast(pages),
                     Backing::PageList(buffer, pages),
                 )
             }
@@ -204,8 +205,8 @@ pub(crate) struct Mw {
 impl mr::WindowOperations<Mana> for Mw {
     fn new(mana: &Mana, pd: &Pd, kind: WindowType) -> Result<(Self, u32)> {
         let kind = match kind {
-            WindowType::One => MrKind::Window1,
-            WindowType::Two => MrKind::Window2,
+            WindowType::One => MrType::Window1,
+            WindowType::Two => MrType::Window2,
         };
         let region = Mr::create(mana, pd, kind, Backing::Nothing)?;
         let key = region.keys.remote;
@@ -213,7 +214,7 @@ impl mr::WindowOperations<Mana> for Mw {
     }
 }
 
-pub(crate) struct Dm(Object<DestroyDm>);
+pub(crate) struct Dm(FirmwareObject<DestroyDm>);
 
 impl mr::DeviceMemoryOperations<Mana> for Dm {
     fn new(mana: &Mana, length: u64, alignment: u32, flags: u32) -> Result<Self> {
@@ -222,6 +223,6 @@ impl mr::DeviceMemoryOperations<Mana> for Dm {
             alignment,
             flags,
         })?;
-        Ok(Self(Object::new(&mana.gdma, DestroyDm { dm }, ())))
+        Ok(Self(FirmwareObject::new(&mana.gdma, DestroyDm { dm }, ())))
     }
 }

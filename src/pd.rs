@@ -6,7 +6,7 @@ use crate::{
     device::{Mana, Role},
     qp::{NvmeHostPd, PortShare},
 };
-use gdma::object::Object;
+use gdma::object::FirmwareObject;
 use kernel::prelude::*;
 use mana_hw::{
     abi::{PdRequest, PdResponse},
@@ -18,13 +18,13 @@ use rdma::{pd, udata::User};
 pub(crate) struct Pd {
     /// On the Ethernet device, the port that the domain's QPs share.
     port: Option<PortShare>,
-    object: Object<DestroyPd>,
+    object: FirmwareObject<DestroyPd>,
     _nvme_host: Option<NvmeHostPd>,
 }
 
 impl Pd {
     pub(crate) fn handle(&self) -> PdHandle {
-        self.object.name().pd
+        self.object.destroy_command().pd
     }
 
     pub(crate) fn port(&self) -> Result<&PortShare> {
@@ -57,7 +57,7 @@ impl pd::Operations<Mana> for Pd {
         };
         let flags = flags(mana, user.as_ref())?;
         let created = mana.gdma.call(&CreatePd { flags, reserved: 0 })?;
-        let object = Object::new(&mana.gdma, DestroyPd { pd: created.pd }, ());
+        let object = FirmwareObject::new(&mana.gdma, DestroyPd { pd: created.pd }, ());
         let number = created.number;
         if flags & CreatePd::SHORT_NUMBER != 0 && number > u16::MAX.into() {
             return Err(mana.gdma.bad_reply::<CreatePd>("short PD number", number));

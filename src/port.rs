@@ -10,7 +10,7 @@ use kernel::{
 };
 use mana_hw::{
     address::{IpAddress, Route},
-    command::adapter::{Change, ConfigureIp},
+    command::adapter::{AddressOp, ConfigureIp},
     limits::{Feature, MAX_MESSAGE},
 };
 use rdma::{
@@ -96,7 +96,7 @@ impl Mana {
         self.ports > 1 && self.limits.has(Feature::GsiOnEveryPort)
     }
 
-    fn change_gid(&self, change: Change, gid: Gid) -> Result {
+    fn change_gid(&self, change: AddressOp, gid: Gid) -> Result {
         self.gdma.call(&ConfigureIp::new(
             self.adapter()?.handle(),
             change,
@@ -124,11 +124,11 @@ impl port::Operations for Mana {
 
     fn add_gid(&self, gid: Gid) -> Result {
         let addresses = &self.adapter()?.addresses;
-        addresses.add(gid.bytes, || self.change_gid(Change::Add, gid))
+        addresses.add(gid.bytes, || self.change_gid(AddressOp::Add, gid))
     }
 
     fn remove_gid(&self, gid: Gid) -> Result {
         let addresses = &self.adapter()?.addresses;
-        addresses.remove(gid.bytes, || self.change_gid(Change::Remove, gid))
+        addresses.remove(gid.bytes, || self.change_gid(AddressOp::Remove, gid))
     }
 }

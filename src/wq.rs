@@ -3,12 +3,12 @@
 //! The rings of a program, and the receive work queues that are nothing more than one.
 
 use crate::device::{Mana, Role};
-use gdma::region::Region;
+use gdma::region::DmaRegion;
 use kernel::{
     prelude::*,
     sync::{new_mutex, Arc, Mutex},
 };
-use mana_hw::{abi::WqRequest, id::RegionHandle};
+use mana_hw::{abi::WqRequest, id::DmaRegionHandle};
 use rdma::{device::Device, mr::Access, udata::User, umem::Umem, wq};
 
 pub(crate) fn pin_ring(device: &Device<Mana>, address: u64, size: u32) -> Result<Umem> {
@@ -16,18 +16,18 @@ pub(crate) fn pin_ring(device: &Device<Mana>, address: u64, size: u32) -> Result
 }
 
 /// Describes a ring to firmware. It is taken only on success.
-pub(crate) fn describe(mana: &Mana, umem: &mut Option<Umem>) -> Result<Region<Umem>> {
+pub(crate) fn describe(mana: &Mana, umem: &mut Option<Umem>) -> Result<DmaRegion<Umem>> {
     // A ring starts at the start of a page.
-    Region::user(&mana.gdma, umem, mana.limits.page_size_cap, 0)
+    DmaRegion::from_umem(&mana.gdma, umem, mana.limits.page_size_cap, 0)
 }
 
 /// Pins a ring of the calling program, and describes it to firmware.
-pub(crate) fn user_ring(device: &Device<Mana>, address: u64, size: u32) -> Result<Region<Umem>> {
+pub(crate) fn user_ring(device: &Device<Mana>, address: u64, size: u32) -> Result<DmaRegion<Umem>> {
     describe(device, &mut Some(pin_ring(device, address, size)?))
 }
 
 enum Stock {
-    Described(Region<Umem>),
+    Described(DmaRegion<Umem>),
     /// Back from a QP, which used its region up.
     Pinned(Umem),
     /// With a QP, or lost with one.
@@ -42,7 +42,7 @@ pub(crate) struct IdleRing {
 }
 
 impl IdleRing {
-    pub(crate) fn new(region: Region<Umem>, size: u32) -> Result<Self> {
+    pub(crate) fn new(region: DmaRegion<Umem>, size: u32) -> Result<Self> {
         let stock = Stock::Described(region);
         Ok(Self {
             stock: Arc::pin_init(new_mutex!(stock), GFP_KERNEL)?,
@@ -74,8 +74,8 @@ impl IdleRing {
 /// The use of an [`IdleRing`]. A region that was not consumed goes back when this is dropped.
 pub(crate) struct Loan {
     pub(crate) ring: IdleRing,
-    pub(crate) handle: RegionHandle,
-    pub(crate) region: Option<Region<Umem>>,
+    pub(crate) handle: DmaRegionHandle,
+    pub(crate) region: Option<DmaRegion<Umem>>,
 }
 
 impl Loan {

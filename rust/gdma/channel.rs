@@ -40,7 +40,7 @@ impl Gdma {
     }
 
     /// Whether firmware left the driver's latest command unanswered.
-    pub fn is_silent(&self) -> bool {
+    pub fn last_command_timed_out(&self) -> bool {
         self.replies.is_silent.load(Relaxed)
     }
 

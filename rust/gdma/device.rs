@@ -4,7 +4,7 @@
 
 use crate::{
     bindings,
-    quarantine::{Leftovers, Quarantine},
+    quarantine::{ModuleState, Quarantine},
     replies::Replies,
 };
 use kernel::{
@@ -71,7 +71,7 @@ impl Gdma {
     /// Takes up `device` during its probe.
     pub fn new(device: &auxiliary::Device<Bound>) -> Result<Arc<Self>> {
         // The bus starts a device's name with that of the module that made it.
-        if !device.as_ref().name().to_bytes().starts_with(b"mana.") || !Leftovers::exists() {
+        if !device.as_ref().name().to_bytes().starts_with(b"mana.") || !ModuleState::exists() {
             return Err(ENODEV);
         }
         // SAFETY: mana.ko puts each auxiliary device at the start of a `mana_adev`, and the

@@ -2,7 +2,7 @@
 
 //! Doorbell pages: the kernel's, and one for each user context.
 
-use crate::{bindings, object::Object, Gdma};
+use crate::{bindings, object::FirmwareObject, Gdma};
 use kernel::{page::PAGE_SIZE, prelude::*, rbtree::RBTreeNodeReservation, sync::Arc};
 use mana_hw::{
     command::adapter::{AllocateDoorbell, FreeDoorbell},
@@ -96,7 +96,7 @@ impl Doorbells for KernelDoorbells {
 /// A doorbell page for a program.
 pub struct UserDoorbells {
     mapping: IoPage,
-    object: Object<FreeDoorbell>,
+    object: FirmwareObject<FreeDoorbell>,
 }
 
 impl UserDoorbells {
@@ -114,7 +114,7 @@ impl UserDoorbells {
             // Freeing it would take it from its owner.
             return Err(bad());
         }
-        let object = Object::new(gdma, FreeDoorbell::new(page), ());
+        let object = FirmwareObject::new(gdma, FreeDoorbell::new(page), ());
         // SAFETY: By the invariant of `Gdma`.
         let base = unsafe { (*gdma.context()).phys_db_page_base };
         let address = gdma
@@ -134,7 +134,7 @@ impl UserDoorbells {
 
     /// The page's name in commands.
     pub fn page(&self) -> DoorbellPage {
-        self.object.name().page
+        self.object.destroy_command().page
     }
 
     /// What the program maps.

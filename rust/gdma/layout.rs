@@ -42,11 +42,11 @@ static_assert!(offset_of!(abi::RcRequest, sizes) == offset_of!(mana_ib_create_rc
 same! { size_of::<RequestHeader>();
     AllocateDoorbell = gdma_allocate_resource_range_req { alignment = alignment }
     FreeDoorbell = gdma_destroy_resource_range_req { page = allocated_resources }
-    CreateRegion = gdma_create_dma_region_req {
+    CreateDmaRegion = gdma_create_dma_region_req {
         offset = offset_in_page, page_order = gdma_page_type, total_pages = page_count
     }
-    AddPages = gdma_dma_region_add_pages_req { listed_pages = page_addr_list_len }
-    DestroyRegion = gdma_destroy_dma_region_req {}
+    AddDmaRegionPages = gdma_dma_region_add_pages_req { listed_pages = page_addr_list_len }
+    DestroyDmaRegion = gdma_destroy_dma_region_req {}
     CreatePd = gdma_create_pd_req { flags = flags }
     DestroyPd = gdma_destroy_pd_req {}
     CreateMr = gdma_create_mr_request { kind = mr_type }
@@ -66,10 +66,10 @@ same! { size_of::<ReplyHeader>();
     CreatedPd = gdma_create_pd_resp { number = pd_id }
     CreatedMr = gdma_create_mr_response { lkey = lkey, rkey = rkey }
     CreatedWq = mana_create_wqobj_resp { cq_id = cq_id, wq = wq_obj }
-    <Steer as Command>::Reply = mana_cfg_rx_steer_resp {}
+    <ConfigureVportRx as Command>::Reply = mana_cfg_rx_steer_resp {}
 }
 
 static_assert!(
-    size_of::<RequestHeader>() + offset_of!(Steer, table)
+    size_of::<RequestHeader>() + offset_of!(ConfigureVportRx, table)
         == offset_of!(mana_cfg_rx_steer_req_v2, indir_tab)
 );

@@ -5,7 +5,7 @@
 //! C header: `include/net/mana/gdma.h`
 //!
 //! As with any device, safe code can still tell this one to write to the wrong place.
-//! [`object::Object`] is what ties memory to the device's use of it.
+//! [`object::FirmwareObject`] is what ties memory to the device's use of it.
 
 mod channel;
 pub mod cq_table;
@@ -24,7 +24,7 @@ pub mod vector;
 pub mod vport;
 
 pub use device::Gdma;
-pub use quarantine::Leftovers;
+pub use quarantine::ModuleState;
 
 use rdma_bindings as bindings;
 

@@ -121,18 +121,18 @@ impl Memory for DmaMemory {
 /// # Invariants
 ///
 /// It owns a `dma_pool` whose blocks suit an [`AddressVector`], on the device of `_gdma`.
-pub struct RoutePool {
+pub struct AddressVectorPool {
     raw: NonNull<bindings::dma_pool>,
     _gdma: Arc<Gdma>,
 }
 
 // SAFETY: A pool may be destroyed from any thread.
-unsafe impl Send for RoutePool {}
+unsafe impl Send for AddressVectorPool {}
 
 // SAFETY: A pool does its own locking.
-unsafe impl Sync for RoutePool {}
+unsafe impl Sync for AddressVectorPool {}
 
-impl RoutePool {
+impl AddressVectorPool {
     /// An empty pool.
     pub fn new(gdma: &Arc<Gdma>) -> Result<Arc<Self>> {
         let (name, size) = (
@@ -154,7 +154,7 @@ impl RoutePool {
     }
 }
 
-impl Drop for RoutePool {
+impl Drop for AddressVectorPool {
     fn drop(&mut self) {
         // SAFETY: The pool is ours, and each of its blocks held a reference to `self`.
         unsafe { bindings::dma_pool_destroy(self.raw.as_ptr()) };
@@ -166,21 +166,21 @@ impl Drop for RoutePool {
 /// # Invariants
 ///
 /// It owns the block of `pool` at `block` and `address`.
-pub struct PooledRoute {
-    pool: Arc<RoutePool>,
+pub struct DmaAddressVector {
+    pool: Arc<AddressVectorPool>,
     block: NonNull<c_void>,
     address: bindings::dma_addr_t,
 }
 
 // SAFETY: A block may be freed from any thread.
-unsafe impl Send for PooledRoute {}
+unsafe impl Send for DmaAddressVector {}
 
 // SAFETY: A shared reference only gives the bus address.
-unsafe impl Sync for PooledRoute {}
+unsafe impl Sync for DmaAddressVector {}
 
-impl PooledRoute {
+impl DmaAddressVector {
     /// Copies `vector` into `pool`.
-    pub fn new(pool: &Arc<RoutePool>, vector: AddressVector, flags: Flags) -> Result<Self> {
+    pub fn new(pool: &Arc<AddressVectorPool>, vector: AddressVector, flags: Flags) -> Result<Self> {
         let mut address = 0;
         let flags = if flags == GFP_KERNEL {
             bindings::GFP_KERNEL
@@ -207,7 +207,7 @@ impl PooledRoute {
     }
 }
 
-impl Drop for PooledRoute {
+impl Drop for DmaAddressVector {
     fn drop(&mut self) {
         // SAFETY: The block is ours by the type invariant.
         unsafe {

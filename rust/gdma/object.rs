@@ -12,7 +12,7 @@ use mana_hw::command::Command;
 ///
 /// Dropping it destroys the object and then drops the memory. If firmware does not confirm that,
 /// the memory goes to the device's quarantine.
-pub struct Object<D: Command, M: Send + 'static = ()> {
+pub struct FirmwareObject<D: Command, M: Send + 'static = ()> {
     gdma: Arc<Gdma>,
     destroy: D,
     /// `None` once the object is gone.
@@ -22,7 +22,7 @@ pub struct Object<D: Command, M: Send + 'static = ()> {
     in_doubt: bool,
 }
 
-impl<D: Command, M: Send + 'static> Object<D, M> {
+impl<D: Command, M: Send + 'static> FirmwareObject<D, M> {
     /// Takes charge of an object that was just created.
     pub fn new(gdma: &Arc<Gdma>, destroy: D, memory: M) -> Self {
         Self {
@@ -34,7 +34,7 @@ impl<D: Command, M: Send + 'static> Object<D, M> {
     }
 
     /// The command that destroys the object, and so holds its handles.
-    pub fn name(&self) -> &D {
+    pub fn destroy_command(&self) -> &D {
         &self.destroy
     }
 
@@ -83,19 +83,21 @@ impl<D: Command, M: Send + 'static> Object<D, M> {
     }
 }
 
-/// An [`Object`] of any kind.
-pub trait AnyObject: Send + Sync {
+/// An [`FirmwareObject`] of any kind.
+pub trait AnyFirmwareObject: Send + Sync {
     /// Destroys the object and drops its memory. After an error both are still here.
     fn try_release(&mut self) -> Result;
 }
 
-impl<D: Command + Send + Sync, M: Send + Sync + 'static> AnyObject for Object<D, M> {
+impl<D: Command + Send + Sync, M: Send + Sync + 'static> AnyFirmwareObject
+    for FirmwareObject<D, M>
+{
     fn try_release(&mut self) -> Result {
         self.try_destroy().map(drop)
     }
 }
 
-impl<D: Command, M: Send + 'static> Drop for Object<D, M> {
+impl<D: Command, M: Send + 'static> Drop for FirmwareObject<D, M> {
     fn drop(&mut self) {
         self.destroy();
     }

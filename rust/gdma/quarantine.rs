@@ -59,7 +59,7 @@ struct Leftover {
 }
 
 global_lock! {
-    // SAFETY: `Leftovers::new` initialises it once, and `OPEN` keeps all else away until then.
+    // SAFETY: `ModuleState::new` initialises it once, and `OPEN` keeps all else away until then.
     unsafe(uninit) static LEFTOVERS: Mutex<KVec<Leftover>> = KVec::new();
 }
 
@@ -67,9 +67,9 @@ static OPEN: AtomicFlag = AtomicFlag::new(false);
 
 /// Keeps what outlasts a device: its quarantine, and the record of its late replies. A module
 /// makes it before it drives any.
-pub struct Leftovers(());
+pub struct ModuleState(());
 
-impl Leftovers {
+impl ModuleState {
     /// There is only ever one.
     pub fn new() -> Result<Self> {
         static TAKEN: AtomicFlag = AtomicFlag::new(false);
@@ -90,7 +90,7 @@ impl Leftovers {
     }
 }
 
-impl Drop for Leftovers {
+impl Drop for ModuleState {
     fn drop(&mut self) {
         OPEN.store(false, Relaxed);
         FUNCTIONS.lock().clear();
@@ -124,7 +124,7 @@ impl Gdma {
     /// Hands the quarantine to the module, since the device is going.
     pub(crate) fn leave_quarantine(&self) -> Result {
         let quarantine = mem::take(&mut *self.quarantine.lock());
-        if quarantine.count == 0 || !Leftovers::exists() {
+        if quarantine.count == 0 || !ModuleState::exists() {
             return Ok(());
         }
         let mut leftovers = LEFTOVERS.lock();

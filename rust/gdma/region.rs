@@ -2,26 +2,26 @@
 
 //! DMA regions: page lists that firmware holds until a queue or a memory region consumes them.
 
-use crate::{memory::DmaMemory, object::Object, Gdma};
+use crate::{memory::DmaMemory, object::FirmwareObject, Gdma};
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
     command::{
-        memory::{AddPages, CreateRegion, DestroyRegion},
+        memory::{AddDmaRegionPages, CreateDmaRegion, DestroyDmaRegion},
         Command, Message, RequestHeader, STATUS_MORE_PAGES,
     },
-    id::RegionHandle,
+    id::DmaRegionHandle,
     PAGE_SIZE,
 };
 use rdma::umem::Umem;
 
 /// A DMA region over the memory `M`.
-pub struct Region<M: Send + 'static>(Object<DestroyRegion, M>);
+pub struct DmaRegion<M: Send + 'static>(FirmwareObject<DestroyDmaRegion, M>);
 
-impl Region<Umem> {
+impl DmaRegion<Umem> {
     /// Describes a program's memory in the largest of `page_sizes` that suits `iova`.
     ///
     /// The memory is taken only on success.
-    pub fn user(
+    pub fn from_umem(
         gdma: &Arc<Gdma>,
         umem: &mut Option<Umem>,
         page_sizes: u64,
@@ -34,9 +34,9 @@ impl Region<Umem> {
     }
 }
 
-impl Region<DmaMemory> {
+impl DmaRegion<DmaMemory> {
     /// Describes a ring of the kernel.
-    pub fn kernel(gdma: &Arc<Gdma>, memory: &DmaMemory) -> Result<Self> {
+    pub fn from_dma_memory(gdma: &Arc<Gdma>, memory: &DmaMemory) -> Result<Self> {
         let pages = memory.pages();
         let length = pages.len() as u64 * u64::from(PAGE_SIZE);
         let mut builder = Builder::new(gdma, pages.len())?;
@@ -45,10 +45,10 @@ impl Region<DmaMemory> {
     }
 }
 
-impl<M: Send + 'static> Region<M> {
+impl<M: Send + 'static> DmaRegion<M> {
     /// Its name in commands.
-    pub fn handle(&self) -> RegionHandle {
-        self.0.name().region
+    pub fn handle(&self) -> DmaRegionHandle {
+        self.0.destroy_command().region
     }
 }
 
@@ -60,7 +60,7 @@ impl Gdma {
     pub fn create<C: Command, M: Send + 'static, const N: usize>(
         &self,
         command: &C,
-        regions: [&mut Option<Region<M>>; N],
+        regions: [&mut Option<DmaRegion<M>>; N],
     ) -> Result<(C::Reply, [Option<M>; N])> {
         match self.call(command) {
             Ok(reply) => Ok((reply, regions.map(|region| region.take()?.0.consumed()))),
@@ -81,7 +81,7 @@ struct Builder<'a> {
     /// Room for one request.
     words: KVec<u64>,
     /// The region, as soon as firmware has named it.
-    handle: Option<RegionHandle>,
+    handle: Option<DmaRegionHandle>,
 }
 
 /// How many words of a request come before its page addresses.
@@ -92,9 +92,9 @@ const fn prefix<C>() -> usize {
 impl<'a> Builder<'a> {
     fn new(gdma: &'a Arc<Gdma>, pages: usize) -> Result<Self> {
         let words = pages
-            .saturating_add(prefix::<CreateRegion>())
+            .saturating_add(prefix::<CreateDmaRegion>())
             .min(gdma.max_request() / 8);
-        if words <= prefix::<CreateRegion>() {
+        if words <= prefix::<CreateDmaRegion>() {
             return Err(EINVAL);
         }
         Ok(Self {
@@ -112,26 +112,26 @@ impl<'a> Builder<'a> {
         mut pages: impl ExactSizeIterator<Item = u64>,
     ) -> Result {
         let (offset, total_pages) = (offset.try_into()?, pages.len().try_into()?);
-        let (region, more) = self.send(&mut pages, |listed_pages| CreateRegion {
+        let (region, more) = self.send(&mut pages, |listed_pages| CreateDmaRegion {
             length,
             offset,
             page_order: page_size.trailing_zeros().saturating_sub(PAGE_SIZE.ilog2()),
             total_pages,
             listed_pages,
         })?;
-        if region == RegionHandle::default() {
-            return Err(self.gdma.bad_reply::<CreateRegion>("handle", 0));
+        if region == DmaRegionHandle::default() {
+            return Err(self.gdma.bad_reply::<CreateDmaRegion>("handle", 0));
         }
         self.handle = Some(region);
-        self.check::<CreateRegion>(more, pages.len())?;
+        self.check::<CreateDmaRegion>(more, pages.len())?;
 
         while pages.len() != 0 {
-            let ((), more) = self.send(&mut pages, |listed_pages| AddPages {
+            let ((), more) = self.send(&mut pages, |listed_pages| AddDmaRegionPages {
                 region,
                 listed_pages,
                 reserved: 0,
             })?;
-            self.check::<AddPages>(more, pages.len())?;
+            self.check::<AddDmaRegionPages>(more, pages.len())?;
         }
         Ok(())
     }
@@ -174,14 +174,14 @@ impl<'a> Builder<'a> {
         self,
         memory: &mut Option<M>,
         result: Result,
-    ) -> Result<Region<M>> {
-        let destroy = self.handle.map(|region| DestroyRegion { region });
+    ) -> Result<DmaRegion<M>> {
+        let destroy = self.handle.map(|region| DestroyDmaRegion { region });
         if let (Err(_), Some(destroy)) = (result, destroy) {
             // The error is logged. A region that no object has consumed gives no access.
             let _ = self.gdma.call(&destroy);
         }
         result?;
         let (destroy, memory) = destroy.zip(memory.take()).ok_or(EPROTO)?;
-        Ok(Region(Object::new(self.gdma, destroy, memory)))
+        Ok(DmaRegion(FirmwareObject::new(self.gdma, destroy, memory)))
     }
 }

@@ -53,7 +53,7 @@ struct Function {
 }
 
 global_lock! {
-    // SAFETY: `Leftovers::new` initialises it once, and `Gdma::new` fails until then.
+    // SAFETY: `ModuleState::new` initialises it once, and `Gdma::new` fails until then.
     pub(crate) unsafe(uninit) static FUNCTIONS: Mutex<Functions> = Functions(KVec::new());
 }
 

@@ -6,7 +6,7 @@
 //! after the device has stopped it.
 
 use super::{engine::EngineQp, gsi::Gsi, KernelQps, Queues};
-use gdma::object::AnyObject;
+use gdma::object::AnyFirmwareObject;
 use kernel::{
     prelude::*,
     sync::{new_mutex, Arc, Mutex},
@@ -18,7 +18,7 @@ use rdma::{event::QpEvents, qp::State, work::WorkHandler};
 /// A QP in firmware. Dropping it takes the QP out of the table before firmware can reuse its ids.
 pub(super) struct FirmwareQp {
     pub(super) engine: EngineQp,
-    pub(super) object: KBox<dyn AnyObject>,
+    pub(super) object: KBox<dyn AnyFirmwareObject>,
 }
 
 /// A kernel QP between its create and its destroy verb.

@@ -5,18 +5,18 @@
 use super::table::{Listing, QpTable};
 use crate::{device::Mana, port};
 use gdma::{
-    object::{AnyObject, Object},
-    region::Region,
+    object::{AnyFirmwareObject, FirmwareObject},
+    region::DmaRegion,
     Gdma,
 };
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
     address::Path,
     command::{
-        queue::{CreateRcQp, Depths, DestroyQp, DestroyUdQp, ModifyQp, Parents},
+        queue::{CreateRcQp, DestroyQp, DestroyUdQp, ModifyQp, QpCaps, QpInitHandles},
         Command,
     },
-    id::{AdapterHandle, Psn, QpHandle, QueueGroup, QueueId, RegionHandle},
+    id::{AdapterHandle, DmaRegionHandle, Psn, QpHandle, QueueGroup, QueueId},
     limits::{Feature, Limits},
     wqe,
 };
@@ -76,18 +76,18 @@ impl Handle {
 }
 
 /// The depths for `capacity`, if the device allows them.
-pub(super) fn depths(limits: &Limits, capacity: &Capacity) -> Result<Depths> {
-    let depths = Depths {
-        sends: capacity.max_send_wr,
-        receives: capacity.max_recv_wr,
-        send_sges: capacity.max_send_sge,
-        receive_sges: capacity.max_recv_sge,
+pub(super) fn depths(limits: &Limits, capacity: &Capacity) -> Result<QpCaps> {
+    let depths = QpCaps {
+        max_send_wr: capacity.max_send_wr,
+        max_recv_wr: capacity.max_recv_wr,
+        max_send_sge: capacity.max_send_sge,
+        max_recv_sge: capacity.max_recv_sge,
     };
     limits.admit(&depths).then_some(depths).ok_or(EINVAL)
 }
 
-pub(super) fn parents(mana: &Mana, init: &Init<'_, Mana>) -> Result<Parents> {
-    Ok(Parents {
+pub(super) fn parents(mana: &Mana, init: &Init<'_, Mana>) -> Result<QpInitHandles> {
+    Ok(QpInitHandles {
         adapter: mana.adapter()?.handle(),
         pd: init.pd.handle(),
         send_cq: init.send_cq.ok_or(EINVAL)?.handle()?,
@@ -96,21 +96,21 @@ pub(super) fn parents(mana: &Mana, init: &Init<'_, Mana>) -> Result<Parents> {
 }
 
 /// The flags and the WQE size of an RC QP with extended WQEs.
-pub(super) fn fixed_wqes(limits: &Limits, depths: &Depths) -> (u64, u32) {
+pub(super) fn fixed_wqes(limits: &Limits, depths: &QpCaps) -> (u64, u32) {
     let msn = u64::from(limits.has(Feature::MsnInWqe)) * CreateRcQp::MSN_IN_WQE;
     (
         CreateRcQp::FIXED_WQES | msn,
-        wqe::extended_size(depths.send_sges) / wqe::UNIT,
+        wqe::extended_size(depths.max_send_sge) / wqe::UNIT,
     )
 }
 
 /// The DMA regions of a QP's rings, in firmware's order. A ring may be absent.
-pub(super) struct Rings<M: Send + 'static, const N: usize>([Option<Region<M>>; N]);
+pub(super) struct Rings<M: Send + 'static, const N: usize>([Option<DmaRegion<M>>; N]);
 
 impl<M: Send + Sync + 'static, const N: usize> Rings<M, N> {
     pub(super) fn new<T>(
         plans: [Option<T>; N],
-        mut describe: impl FnMut(T) -> Result<Region<M>>,
+        mut describe: impl FnMut(T) -> Result<DmaRegion<M>>,
     ) -> Result<Self> {
         let mut regions = [const { None }; N];
         for (region, plan) in regions.iter_mut().zip(plans) {
@@ -119,10 +119,10 @@ impl<M: Send + Sync + 'static, const N: usize> Rings<M, N> {
         Ok(Self(regions))
     }
 
-    pub(super) fn handles(&self) -> [RegionHandle; N] {
+    pub(super) fn handles(&self) -> [DmaRegionHandle; N] {
         self.0
             .each_ref()
-            .map(|region| region.as_ref().map(Region::handle).unwrap_or_default())
+            .map(|region| region.as_ref().map(DmaRegion::handle).unwrap_or_default())
     }
 
     /// Sends `command`, which makes a QP of the rings. Dropping the box destroys that.
@@ -133,11 +133,11 @@ impl<M: Send + Sync + 'static, const N: usize> Rings<M, N> {
         command: &C,
         name: impl FnOnce(&C::Reply) -> QpHandle,
         destroy: impl FnOnce(Handle) -> D,
-    ) -> Result<(C::Reply, Handle, KBox<dyn AnyObject>)> {
+    ) -> Result<(C::Reply, Handle, KBox<dyn AnyFirmwareObject>)> {
         let (created, memory) = gdma.create(command, self.0.each_mut())?;
         let qp = name(&created);
         let handle = Handle { adapter, qp };
-        let object = Object::new(gdma, destroy(handle), memory);
+        let object = FirmwareObject::new(gdma, destroy(handle), memory);
         Ok((created, handle, KBox::new(object, GFP_KERNEL)?))
     }
 }

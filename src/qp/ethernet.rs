@@ -10,7 +10,7 @@ use crate::{
     wq::{user_ring, IdleRing, Loan},
 };
 use gdma::{
-    object::Object,
+    object::FirmwareObject,
     vector::{Attached, Vector},
     vport::{self, Vport},
 };
@@ -20,7 +20,9 @@ use kernel::{
 };
 use mana_hw::{
     abi::{RawRequest, RawResponse, RssQueue, RssRequest, RssResponse},
-    command::ethernet::{CreateWq, DestroyWq, Direction, Steer, HASH_KEY_SIZE, STEERING_ENTRIES},
+    command::ethernet::{
+        ConfigureVportRx, CreateWq, DestroyWq, Direction, HASH_KEY_SIZE, STEERING_ENTRIES,
+    },
     id::{CqId, QueueId},
 };
 use rdma::{
@@ -124,7 +126,7 @@ impl Drop for PortUse {
 /// A work queue and its completion queue, made of two borrowed rings.
 struct WorkQueue {
     listener: Option<Attached<Listener>>,
-    object: Object<DestroyWq, [Option<Umem>; 2]>,
+    object: FirmwareObject<DestroyWq, [Option<Umem>; 2]>,
     loans: [Loan; 2],
     id: QueueId,
     cq_id: CqId,
@@ -163,7 +165,7 @@ impl WorkQueue {
         };
         let mut this = Self {
             listener: None,
-            object: Object::new(&mana.gdma, destroy, memory),
+            object: FirmwareObject::new(&mana.gdma, destroy, memory),
             loans,
             id: created.id,
             cq_id: created.cq_id,
@@ -273,9 +275,16 @@ impl RssQp {
     // Not inlined, so that the two large messages are not on the stack together.
     #[inline(never)]
     fn steer(&self, mana: &Mana, key: [u8; HASH_KEY_SIZE]) -> Result {
-        let handles = self.queues.iter().map(|queue| queue.object.name().wq);
+        let handles = self
+            .queues
+            .iter()
+            .map(|queue| queue.object.destroy_command().wq);
         mana.gdma
-            .call(&Steer::new(self.port.with(Vport::handle)?, handles, key))
+            .call(&ConfigureVportRx::new(
+                self.port.with(Vport::handle)?,
+                handles,
+                key,
+            ))
             .map(drop)
     }
 
@@ -310,7 +319,7 @@ impl Drop for RssQp {
         // Frames must stop coming before their queues go. mana.ko's function for this allocates,
         // and so can fail without having asked firmware. A failure here is logged.
         if let (Some(queue), Ok(vport)) = (self.queues.first(), self.port.with(Vport::handle)) {
-            let _ = queue.object.gdma().call(&Steer::stop(vport));
+            let _ = queue.object.gdma().call(&ConfigureVportRx::stop(vport));
         }
     }
 }

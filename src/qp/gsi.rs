@@ -9,7 +9,7 @@
 
 use super::{control::LiveQp, kernel_qp::DatagramPlan, queues::errno, Queues};
 use crate::{device::Mana, port::Addresses};
-use gdma::object::AnyObject;
+use gdma::object::AnyFirmwareObject;
 use kernel::{
     prelude::*,
     sync::{
@@ -46,7 +46,7 @@ pub(super) struct Gsi {
     /// The commands that took the QP to INIT, RTR and RTS.
     steps: [Option<ModifyQp>; 3],
     /// The failed firmware QP, while firmware refuses to destroy it.
-    failed: Option<KBox<dyn AnyObject>>,
+    failed: Option<KBox<dyn AnyFirmwareObject>>,
     last_attempt: Option<Instant<Monotonic>>,
     holdoff: Msecs,
     /// The oldest outstanding send while firmware is silent, and since when it has been that.
@@ -122,7 +122,7 @@ impl Gsi {
     /// A timeout alone proves nothing: after one late reply, mana.ko waits only 1 ms for the next.
     fn watch(&mut self, qp: &LiveQp) -> Option<Msecs> {
         let seen = self.oldest_send.take();
-        if !qp.queues.gdma.is_silent() {
+        if !qp.queues.gdma.last_command_timed_out() {
             return None;
         }
         let mut work = qp.queues.work.lock();

@@ -10,10 +10,10 @@ use super::{
     QpTable,
 };
 use crate::device::Mana;
-use gdma::{doorbell::KernelDoorbells, memory::DmaMemory, region::Region, Gdma};
+use gdma::{doorbell::KernelDoorbells, memory::DmaMemory, region::DmaRegion, Gdma};
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
-    command::queue::{CreatePortGsiQp, CreateRcQp, CreateUdQp, CreatedQp, Depths},
+    command::queue::{CreatePortGsiQp, CreateRcQp, CreateUdQp, CreatedQp, QpCaps},
     id::{DoorbellPage, Psn},
     key::MemoryKey,
     queues::{
@@ -51,7 +51,9 @@ fn log(depth: u32) -> Result<Log<KVVec<Pending>>> {
 }
 
 fn rings<const N: usize>(gdma: &Arc<Gdma>, memory: [&DmaMemory; N]) -> Result<Rings<DmaMemory, N>> {
-    Rings::new(memory.map(Some), |memory| Region::kernel(gdma, memory))
+    Rings::new(memory.map(Some), |memory| {
+        DmaRegion::from_dma_memory(gdma, memory)
+    })
 }
 
 /// All that it takes to create a datagram QP in firmware. A GSI QP keeps it for its restarts.
@@ -70,7 +72,7 @@ impl DatagramPlan {
     fn new(
         mana: &Mana,
         init: &Init<'_, Mana>,
-        depths: Depths,
+        depths: QpCaps,
         doorbell: DoorbellPage,
     ) -> Result<Self> {
         let (limits, names_port) = match init.kind {
@@ -83,11 +85,11 @@ impl DatagramPlan {
             table: mana.adapter()?.qps.clone(),
             events: init.events.clone(),
             command: CreateUdQp {
-                parents: engine::parents(mana, init)?,
+                handles: engine::parents(mana, init)?,
                 regions: Default::default(),
                 qp_type: init.kind as u32,
                 doorbell,
-                depths,
+                caps: depths,
             },
             sizes: limits.datagram_rings(&depths).ok_or(EINVAL)?,
             port_mac: port.transpose()?.map(|netdev| netdev.mac()),
@@ -96,7 +98,7 @@ impl DatagramPlan {
 
     /// Creates the QP, and returns it with its send and its receive ring.
     pub(super) fn create(&self) -> Result<(FirmwareQp, [WorkRing<DmaMemory>; 2])> {
-        let (gdma, adapter) = (&self.gdma, self.command.parents.adapter);
+        let (gdma, adapter) = (&self.gdma, self.command.handles.adapter);
         let [sq, rq] = self.sizes.map(|size| DmaMemory::new(gdma, size));
         let (sq, rq) = (sq?, rq?);
         let rings = rings(gdma, [&sq, &rq])?;
@@ -125,7 +127,7 @@ impl Created {
     fn connected(
         mana: &Mana,
         init: &Init<'_, Mana>,
-        depths: Depths,
+        depths: QpCaps,
         doorbell: DoorbellPage,
     ) -> Result<Self> {
         if !mana.limits.has_kernel_rc() {
@@ -135,16 +137,16 @@ impl Created {
         let sizes = mana.limits.connected_rings(&depths).ok_or(EINVAL)?;
         let [sq, responses, mmq, reads, rq] = sizes.map(|size| DmaMemory::new(&mana.gdma, size));
         let (sq, responses, mmq, reads, rq) = (sq?, responses?, mmq?, reads?, rq?);
-        let log = log(depths.sends)?;
+        let log = log(depths.max_send_wr)?;
         let rings = rings(&mana.gdma, [&sq, &responses, &mmq, &reads, &rq])?;
         let (flags, wqe_units) = engine::fixed_wqes(&mana.limits, &depths);
         let command = CreateRcQp {
-            parents,
+            handles: parents,
             regions: rings.handles(),
             reserved: [0; 2],
             flags,
             doorbell,
-            depths,
+            caps: depths,
             wqe_units,
         };
         let (created, handle, object) = rings.create(
@@ -170,7 +172,7 @@ impl Created {
             send: SendQueue::Connected(ConnectedQueue::new(
                 rings,
                 log,
-                depths.send_sges,
+                depths.max_send_sge,
                 &mana.limits,
             )),
             receive: WorkRing::new(rq, receive),
@@ -178,11 +180,11 @@ impl Created {
     }
 
     fn datagram(plan: &DatagramPlan, init: &Init<'_, Mana>) -> Result<Self> {
-        let depths = plan.command.depths;
-        let log = log(depths.sends)?;
+        let depths = plan.command.caps;
+        let log = log(depths.max_send_wr)?;
         let (firmware, [send, receive]) = plan.create()?;
         let (dma_key, is_gsi) = (MemoryKey(init.dma_key), init.kind == Kind::Gsi);
-        let queue = DatagramQueue::new(send, log, depths.send_sges, dma_key, is_gsi);
+        let queue = DatagramQueue::new(send, log, depths.max_send_sge, dma_key, is_gsi);
         Ok(Self {
             firmware,
             send: SendQueue::Datagram(queue),
@@ -191,7 +193,7 @@ impl Created {
     }
 }
 
-fn depths(mana: &Mana, init: &Init<'_, Mana>) -> Result<Depths> {
+fn depths(mana: &Mana, init: &Init<'_, Mana>) -> Result<QpCaps> {
     let (limits, asked) = (&mana.limits, init.capacity);
     if init.kind != Kind::Gsi {
         return engine::depths(limits, &asked);
@@ -211,7 +213,7 @@ impl KernelQp {
         let receive_cq = init.recv_cq.ok_or(EINVAL)?.of_kernel()?;
         let (adapter, depths) = (mana.adapter()?, depths(mana, init)?);
         let doorbells = KernelDoorbells::new(&mana.gdma)?;
-        let receive_log = log(depths.receives)?;
+        let receive_log = log(depths.max_recv_wr)?;
         let (is_connected, is_gsi) = (init.kind == Kind::Rc, init.kind == Kind::Gsi);
         let (created, gsi) = if is_connected {
             (
@@ -231,7 +233,7 @@ impl KernelQp {
         let receive = ReceiveQueue::new(
             created.receive,
             receive_log,
-            depths.receive_sges,
+            depths.max_recv_sge,
             is_connected,
         );
         let work = WorkQueues::new(doorbells, created.send, receive);

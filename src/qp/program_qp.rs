@@ -5,11 +5,11 @@
 use super::engine::{self, EngineQp, Handle, Ids, Rings};
 use crate::{device::Mana, wq::user_ring};
 use core::mem::offset_of;
-use gdma::object::AnyObject;
+use gdma::object::AnyFirmwareObject;
 use kernel::prelude::*;
 use mana_hw::{
     abi::{RcRequest, RcResponse, UcRequest, UcResponse},
-    command::queue::{CreateRcQp, CreateUcQp, Depths, Parents},
+    command::queue::{CreateRcQp, CreateUcQp, QpCaps, QpInitHandles},
     id::QueueId,
 };
 use rdma::{
@@ -20,7 +20,7 @@ use rdma::{
 pub(super) struct ProgramQp {
     // It leaves the table before firmware can give its ids to another QP.
     pub(super) engine: EngineQp,
-    _object: KBox<dyn AnyObject>,
+    _object: KBox<dyn AnyFirmwareObject>,
 }
 
 impl ProgramQp {
@@ -46,8 +46,8 @@ impl ProgramQp {
     fn reliable(
         init: &Init<'_, Mana>,
         user: &User<'_, Mana>,
-        parents: Parents,
-        depths: Depths,
+        parents: QpInitHandles,
+        depths: QpCaps,
     ) -> Result<Self> {
         let (mana, table) = (user.device, &user.device.adapter()?.qps);
         let request: RcRequest = user.udata.read(offset_of!(RcRequest, mmq_address))?;
@@ -65,12 +65,12 @@ impl ProgramQp {
         let plans = [ring(0), ring(1), mmq, ring(2), ring(3)];
         let rings = Rings::new(plans, |(address, size)| user_ring(mana, address, size))?;
         let command = CreateRcQp {
-            parents,
+            handles: parents,
             regions: rings.handles(),
             reserved: [0; 2],
             flags: flags | (u64::from(!has_mmq) * CreateRcQp::NO_MMQ),
             doorbell: user.context.doorbell_page(),
-            depths,
+            caps: depths,
             wqe_units,
         };
         let (created, handle, object) = rings.create(
@@ -106,8 +106,8 @@ impl ProgramQp {
     fn unreliable(
         init: &Init<'_, Mana>,
         user: &User<'_, Mana>,
-        parents: Parents,
-        depths: Depths,
+        parents: QpInitHandles,
+        depths: QpCaps,
     ) -> Result<Self> {
         let (mana, table) = (user.device, &user.device.adapter()?.qps);
         let request: UcRequest = user.udata.read(size_of::<UcRequest>())?;
@@ -117,11 +117,11 @@ impl ProgramQp {
         let plans = [0, 1, 2].map(|index| Some((request.addresses[index], request.sizes[index])));
         let rings = Rings::new(plans, |(address, size)| user_ring(mana, address, size))?;
         let command = CreateUcQp {
-            parents,
+            handles: parents,
             regions: rings.handles(),
             flags: 0,
             doorbell: user.context.doorbell_page(),
-            depths,
+            caps: depths,
             reserved: 0,
         };
         let (created, handle, object) = rings.create(

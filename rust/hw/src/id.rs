@@ -18,7 +18,7 @@ numbers! {
     /// The RDMA engine of one PCI function.
     AdapterHandle(u64);
     /// A list of pages that a queue or a memory region is about to use. Zero stands for none.
-    RegionHandle(u64);
+    DmaRegionHandle(u64);
     /// A protection domain.
     PdHandle(u64);
     /// A memory region or window.

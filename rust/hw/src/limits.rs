@@ -5,7 +5,7 @@
 use crate::{
     command::{
         adapter::{Capabilities, Resources},
-        queue::Depths,
+        queue::QpCaps,
     },
     completion::CQE_SIZE,
     key::MemoryKey,
@@ -161,10 +161,10 @@ impl Limits {
     }
 
     /// Whether a QP may be this deep.
-    pub fn admit(&self, depths: &Depths) -> bool {
-        depths.sends.max(depths.receives) <= self.max_qp_wr
-            && depths.send_sges <= self.max_send_sge
-            && depths.receive_sges <= self.max_recv_sge
+    pub fn admit(&self, caps: &QpCaps) -> bool {
+        caps.max_send_wr.max(caps.max_recv_wr) <= self.max_qp_wr
+            && caps.max_send_sge <= self.max_send_sge
+            && caps.max_recv_sge <= self.max_recv_sge
     }
 
     /// The size of a CQ ring of exactly `entries`, if a CQ may have that many.
@@ -175,26 +175,26 @@ impl Limits {
     }
 
     /// The ring sizes of a kernel RC QP in the order of its regions, if it may be this deep.
-    pub fn connected_rings(&self, depths: &Depths) -> Option<[u32; 5]> {
-        self.admit(depths).then(|| {
-            let read_sges = depths.send_sges.min(self.max_recv_sge);
+    pub fn connected_rings(&self, caps: &QpCaps) -> Option<[u32; 5]> {
+        self.admit(caps).then(|| {
+            let read_sges = caps.max_send_sge.min(self.max_recv_sge);
             [
-                depths.sends * wqe::extended_size(depths.send_sges),
+                caps.max_send_wr * wqe::extended_size(caps.max_send_sge),
                 PAGE_SIZE,
-                depths.sends * wqe::extended_size(1),
-                depths.sends * wqe::receive_size(read_sges),
-                depths.receives * wqe::receive_size(depths.receive_sges),
+                caps.max_send_wr * wqe::extended_size(1),
+                caps.max_send_wr * wqe::receive_size(read_sges),
+                caps.max_recv_wr * wqe::receive_size(caps.max_recv_sge),
             ]
             .map(ring_size)
         })
     }
 
     /// The sizes of the SQ and RQ of a kernel datagram QP, if it may be this deep.
-    pub fn datagram_rings(&self, depths: &Depths) -> Option<[u32; 2]> {
-        self.admit(depths).then(|| {
+    pub fn datagram_rings(&self, caps: &QpCaps) -> Option<[u32; 2]> {
+        self.admit(caps).then(|| {
             [
-                depths.sends * wqe::datagram_size(depths.send_sges),
-                depths.receives * wqe::receive_size(depths.receive_sges),
+                caps.max_send_wr * wqe::datagram_size(caps.max_send_sge),
+                caps.max_recv_wr * wqe::receive_size(caps.max_recv_sge),
             ]
             .map(ring_size)
         })

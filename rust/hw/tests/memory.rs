@@ -5,7 +5,7 @@
 mod rig;
 
 use mana_hw::{
-    command::{adapter::Capabilities, queue::Depths},
+    command::{adapter::Capabilities, queue::QpCaps},
     fast_mr::{self, Mapping},
     key::Rights,
     limits::{ring_size, Limits},
@@ -25,11 +25,11 @@ fn whatever_firmware_reports_all_that_is_advertised_has_a_ring() {
             ..Capabilities::default()
         };
         let limits = Limits::rdma(&reported, false);
-        let most = Depths {
-            sends: limits.max_qp_wr,
-            receives: limits.max_qp_wr,
-            send_sges: limits.max_send_sge,
-            receive_sges: limits.max_recv_sge,
+        let most = QpCaps {
+            max_send_wr: limits.max_qp_wr,
+            max_recv_wr: limits.max_qp_wr,
+            max_send_sge: limits.max_send_sge,
+            max_recv_sge: limits.max_recv_sge,
         };
         let rings = limits.connected_rings(&most).unwrap().into_iter();
         for size in rings.chain(limits.datagram_rings(&most).unwrap()) {
@@ -38,10 +38,10 @@ fn whatever_firmware_reports_all_that_is_advertised_has_a_ring() {
         for field in 0..4 {
             let mut more = most;
             *[
-                &mut more.sends,
-                &mut more.receives,
-                &mut more.send_sges,
-                &mut more.receive_sges,
+                &mut more.max_send_wr,
+                &mut more.max_recv_wr,
+                &mut more.max_send_sge,
+                &mut more.max_recv_sge,
             ][field] += 1;
             assert!(
                 limits.connected_rings(&more).is_none() && limits.datagram_rings(&more).is_none()

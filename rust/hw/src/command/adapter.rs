@@ -92,7 +92,7 @@ wire! {
     /// Adds or removes a local IP address.
     pub struct ConfigureIp {
         adapter: AdapterHandle,
-        change: u32,
+        op: u32,
         family: u32,
         address: [u8; 16],
     }
@@ -100,7 +100,7 @@ wire! {
     /// Adds or removes a local MAC address.
     pub struct ConfigureMac {
         adapter: AdapterHandle,
-        change: u32,
+        op: u32,
         address: [u8; 6],
         reserved: [u8; 6],
     }
@@ -150,7 +150,7 @@ impl CreateAdapter {
 
 /// What to do with an address.
 #[derive(Clone, Copy, Debug)]
-pub enum Change {
+pub enum AddressOp {
     /// Start answering to it.
     Add = 1,
     /// Stop answering to it.
@@ -158,11 +158,11 @@ pub enum Change {
 }
 
 impl ConfigureIp {
-    /// Applies `change` to `address`.
-    pub fn new(adapter: AdapterHandle, change: Change, address: IpAddress) -> Self {
+    /// Applies `op` to `address`.
+    pub fn new(adapter: AdapterHandle, op: AddressOp, address: IpAddress) -> Self {
         Self {
             adapter,
-            change: change as u32,
+            op: op as u32,
             family: address.family().into(),
             address: reversed(address.bytes),
         }
@@ -174,7 +174,7 @@ impl ConfigureMac {
     pub fn add(adapter: AdapterHandle, address: [u8; 6]) -> Self {
         Self {
             adapter,
-            change: Change::Add as u32,
+            op: AddressOp::Add as u32,
             address: reversed(address),
             reserved: [0; 6],
         }

@@ -3,13 +3,13 @@
 //! Commands about the raw Ethernet queues that user space drives.
 
 use super::{wire, RequestHeader};
-use crate::id::{CqId, EqId, QueueId, RegionHandle, VportHandle, WqHandle};
+use crate::id::{CqId, DmaRegionHandle, EqId, QueueId, VportHandle, WqHandle};
 use core::mem::{offset_of, size_of};
 
 commands! {
     CreateWq => CreatedWq: c"CREATE_WQ_OBJ", 0x20004, Ethernet, (3, 2);
     DestroyWq => (): c"DESTROY_WQ_OBJ", 0x20005, Ethernet, (1, 1);
-    Steer => [u32; 2]: c"CONFIG_VPORT_RX", 0x20007, Ethernet, (2, 1);
+    ConfigureVportRx => [u32; 2]: c"CONFIG_VPORT_RX", 0x20007, Ethernet, (2, 1);
 }
 
 /// The number of entries in the device's indirection table.
@@ -33,8 +33,8 @@ wire! {
         vport: VportHandle,
         direction: u32,
         reserved: u32,
-        wq_region: RegionHandle,
-        cq_region: RegionHandle,
+        wq_region: DmaRegionHandle,
+        cq_region: DmaRegionHandle,
         wq_size: u32,
         cq_size: u32,
         moderation_context: u32,
@@ -49,7 +49,7 @@ wire! {
     pub struct DestroyWq { direction: u32, reserved: u32, wq: WqHandle }
 
     /// Spreads the frames that a port receives over work queues.
-    pub struct Steer {
+    pub struct ConfigureVportRx {
         vport: VportHandle,
         entries: u16,
         table_offset: u16,
@@ -65,7 +65,7 @@ wire! {
     }
 }
 
-impl Steer {
+impl ConfigureVportRx {
     /// Stops reception, and changes nothing else.
     pub fn stop(vport: VportHandle) -> Self {
         Self {

@@ -4,14 +4,14 @@
 
 use super::wire;
 use crate::{
-    id::{DmHandle, MrHandle, PdHandle, RegionHandle},
+    id::{DmHandle, DmaRegionHandle, MrHandle, PdHandle},
     key::{MemoryKey, Rights},
 };
 
 commands! {
-    CreateRegion => RegionHandle: c"CREATE_DMA_REGION", 25, Function, (1, 1);
-    AddPages => (): c"DMA_REGION_ADD_PAGES", 26, Function, (1, 1);
-    DestroyRegion => (): c"DESTROY_DMA_REGION", 27, Function, (1, 1);
+    CreateDmaRegion => DmaRegionHandle: c"CREATE_DMA_REGION", 25, Function, (1, 1);
+    AddDmaRegionPages => (): c"DMA_REGION_ADD_PAGES", 26, Function, (1, 1);
+    DestroyDmaRegion => (): c"DESTROY_DMA_REGION", 27, Function, (1, 1);
     CreatePd => CreatedPd: c"CREATE_PD", 29, Function, (1, 1);
     DestroyPd => (): c"DESTROY_PD", 30, Function, (1, 1);
     CreateMr => CreatedMr: c"CREATE_MR", 31, Function, (2, 1);
@@ -22,7 +22,7 @@ commands! {
 
 wire! {
     /// Starts a DMA region. The addresses of its first pages follow.
-    pub struct CreateRegion {
+    pub struct CreateDmaRegion {
         length: u64,
         /// Where the region starts in its first page.
         offset: u32,
@@ -33,14 +33,14 @@ wire! {
     }
 
     /// Continues a DMA region. Page addresses follow.
-    pub struct AddPages {
-        region: RegionHandle,
+    pub struct AddDmaRegionPages {
+        region: DmaRegionHandle,
         listed_pages: u32,
         reserved: u32,
     }
 
     /// Destroys a DMA region that nothing has consumed.
-    pub struct DestroyRegion { region: RegionHandle }
+    pub struct DestroyDmaRegion { region: DmaRegionHandle }
 
     /// Creates a protection domain.
     pub struct CreatePd { flags: u32, reserved: u32 }
@@ -84,13 +84,13 @@ impl CreatePd {
 
 /// What a memory key gives access to.
 #[derive(Clone, Copy, Debug)]
-pub enum MrKind {
+pub enum MrType {
     /// All bus addresses, for the local side only.
     Physical,
     /// A DMA region, from the given address on.
-    Virtual(RegionHandle, u64, Rights),
+    Virtual(DmaRegionHandle, u64, Rights),
     /// A DMA region, from address zero on.
-    ZeroBased(RegionHandle, Rights),
+    ZeroBased(DmaRegionHandle, Rights),
     /// Nothing yet; a work request will map at most this many pages.
     Fast(u32),
     /// Part of an allocation of device memory.
@@ -112,21 +112,21 @@ pub enum MrKind {
 
 impl CreateMr {
     /// A region of `kind` in `pd`.
-    pub fn new(pd: PdHandle, kind: MrKind) -> Self {
+    pub fn new(pd: PdHandle, kind: MrType) -> Self {
         let bits = |rights: Rights| u64::from(rights.bits());
         let (kind, arguments) = match kind {
-            MrKind::Physical => (1, [0; 4]),
-            MrKind::Virtual(region, iova, rights) => (2, [region.0, iova, bits(rights), 0]),
-            MrKind::Fast(pages) => (3, [u64::from(pages) << 32, 0, 0, 0]),
-            MrKind::ZeroBased(region, rights) => (4, [region.0, bits(rights), 0, 0]),
-            MrKind::Device {
+            MrType::Physical => (1, [0; 4]),
+            MrType::Virtual(region, iova, rights) => (2, [region.0, iova, bits(rights), 0]),
+            MrType::Fast(pages) => (3, [u64::from(pages) << 32, 0, 0, 0]),
+            MrType::ZeroBased(region, rights) => (4, [region.0, bits(rights), 0, 0]),
+            MrType::Device {
                 dm,
                 offset,
                 length,
                 rights,
             } => (5, [dm.0, offset, bits(rights), length]),
-            MrKind::Window1 => (6, [0; 4]),
-            MrKind::Window2 => (7, [0; 4]),
+            MrType::Window1 => (6, [0; 4]),
+            MrType::Window2 => (7, [0; 4]),
         };
         Self {
             pd,

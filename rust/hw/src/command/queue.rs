@@ -8,8 +8,8 @@ use super::wire;
 use crate::{
     address::{reversed, Path},
     id::{
-        AdapterHandle, CqHandle, CqId, DoorbellPage, EqId, PdHandle, Psn, QpHandle, QueueId,
-        RegionHandle,
+        AdapterHandle, CqHandle, CqId, DmaRegionHandle, DoorbellPage, EqId, PdHandle, Psn,
+        QpHandle, QueueId,
     },
 };
 use zerocopy_derive::{Immutable, IntoBytes};
@@ -30,7 +30,7 @@ wire! {
     /// Creates a completion queue.
     pub struct CreateCq {
         adapter: AdapterHandle,
-        region: RegionHandle,
+        region: DmaRegionHandle,
         event_queue: EqId,
         doorbell: DoorbellPage,
     }
@@ -42,7 +42,7 @@ wire! {
     pub struct DestroyCq { adapter: AdapterHandle, cq: CqHandle }
 
     /// What a queue pair belongs to.
-    pub struct Parents {
+    pub struct QpInitHandles {
         adapter: AdapterHandle,
         pd: PdHandle,
         send_cq: CqHandle,
@@ -51,41 +51,46 @@ wire! {
 
     /// How much work a queue pair holds.
     #[derive(Debug, Default)]
-    pub struct Depths { sends: u32, receives: u32, send_sges: u32, receive_sges: u32 }
+    pub struct QpCaps {
+        max_send_wr: u32,
+        max_recv_wr: u32,
+        max_send_sge: u32,
+        max_recv_sge: u32,
+    }
 
     /// Creates a reliable connected queue pair.
     pub struct CreateRcQp {
-        parents: Parents,
+        handles: QpInitHandles,
         /// Requester SQ, responder SQ, MMQ, requester RQ and responder RQ.
-        regions: [RegionHandle; 5],
+        regions: [DmaRegionHandle; 5],
         reserved: [u64; 2],
         flags: u64,
         doorbell: DoorbellPage,
-        depths: Depths,
+        caps: QpCaps,
         /// With [`Self::FIXED_WQES`], their size in units of 32 bytes.
         wqe_units: u32,
     }
 
     /// Creates an unreliable connected queue pair.
     pub struct CreateUcQp {
-        parents: Parents,
+        handles: QpInitHandles,
         /// SQ, RQ and MMQ.
-        regions: [RegionHandle; 3],
+        regions: [DmaRegionHandle; 3],
         flags: u64,
         doorbell: DoorbellPage,
-        depths: Depths,
+        caps: QpCaps,
         reserved: u32,
     }
 
     /// Creates a datagram queue pair.
     pub struct CreateUdQp {
-        parents: Parents,
+        handles: QpInitHandles,
         /// SQ and RQ.
-        regions: [RegionHandle; 2],
+        regions: [DmaRegionHandle; 2],
         /// GSI or UD, numbered as in the verbs.
         qp_type: u32,
         doorbell: DoorbellPage,
-        depths: Depths,
+        caps: QpCaps,
     }
 
     /// Creates the GSI QP of one port, on firmware that has one for each.

@@ -8,8 +8,8 @@ use mana_hw::{
     abi::RssRequest,
     command::{
         adapter::{Capabilities, QueryCapabilities},
-        ethernet::{Steer, STEERING_ENTRIES},
-        queue::{CreatedQp, Depths},
+        ethernet::{ConfigureVportRx, STEERING_ENTRIES},
+        queue::{CreatedQp, QpCaps},
         Command, Echo, ReplyHeader, RequestHeader,
     },
     completion::CQE_SIZE,
@@ -89,7 +89,7 @@ pub fn completions(bytes: &[u8]) {
 }
 
 /// Whatever is admitted has rings that hold it, in entries that the device can take.
-fn check_rings(limits: &Limits, depths: &Depths) {
+fn check_rings(limits: &Limits, depths: &QpCaps) {
     let (connected, datagram) = (
         limits.connected_rings(depths),
         limits.datagram_rings(depths),
@@ -100,16 +100,21 @@ fn check_rings(limits: &Limits, depths: &Depths) {
     else {
         return;
     };
-    let read_size = wqe::receive_size(depths.send_sges.min(limits.max_recv_sge));
-    let receive_size = wqe::receive_size(depths.receive_sges);
-    let datagram_size = wqe::datagram_size(depths.send_sges);
+    let read_size = wqe::receive_size(depths.max_send_sge.min(limits.max_recv_sge));
+    let receive_size = wqe::receive_size(depths.max_recv_sge);
+    let datagram_size = wqe::datagram_size(depths.max_send_sge);
     for (ring, depth, entry, longest) in [
-        (sq, depths.sends, wqe::extended_size(depths.send_sges), 512),
-        (mmq, depths.sends, wqe::extended_size(1), 512),
-        (reads, depths.sends, read_size, 256),
-        (rq, depths.receives, receive_size, 256),
-        (datagram_sq, depths.sends, datagram_size, 512),
-        (datagram_rq, depths.receives, receive_size, 256),
+        (
+            sq,
+            depths.max_send_wr,
+            wqe::extended_size(depths.max_send_sge),
+            512,
+        ),
+        (mmq, depths.max_send_wr, wqe::extended_size(1), 512),
+        (reads, depths.max_send_wr, read_size, 256),
+        (rq, depths.max_recv_wr, receive_size, 256),
+        (datagram_sq, depths.max_send_wr, datagram_size, 512),
+        (datagram_rq, depths.max_recv_wr, receive_size, 256),
     ] {
         assert!(entry <= longest);
         assert!(ring.is_power_of_two() && ring >= PAGE_SIZE);
@@ -138,19 +143,19 @@ pub fn replies(bytes: &[u8]) {
         assert!(u8::try_from(limits.max_qp_rd_atom | limits.max_qp_init_rd_atom).is_ok());
         assert_eq!(limits.page_size_cap.trailing_zeros(), PAGE_SIZE.ilog2());
     }
-    let deepest = Depths {
-        sends: rdma.max_qp_wr,
-        receives: rdma.max_qp_wr,
-        send_sges: rdma.max_send_sge,
-        receive_sges: rdma.max_recv_sge,
+    let deepest = QpCaps {
+        max_send_wr: rdma.max_qp_wr,
+        max_recv_wr: rdma.max_qp_wr,
+        max_send_sge: rdma.max_send_sge,
+        max_recv_sge: rdma.max_recv_sge,
     };
     assert!(rdma.admit(&deepest));
-    assert!(deepest.send_sges <= reported.send_sges);
-    assert!(deepest.receive_sges <= reported.receive_sges);
+    assert!(deepest.max_send_sge <= reported.send_sges);
+    assert!(deepest.max_recv_sge <= reported.receive_sges);
     check_rings(&rdma, &deepest);
-    let mad = Depths {
-        send_sges: 2,
-        receive_sges: 1,
+    let mad = QpCaps {
+        max_send_sge: 2,
+        max_recv_sge: 1,
         ..deepest
     };
     assert!(rdma.gsi_shortfall().is_some() || rdma.for_gsi().admit(&mad));
@@ -190,18 +195,18 @@ pub fn replies(bytes: &[u8]) {
 /// The numbers of programs and consumers: depths, steering, fast registrations and moderation.
 pub fn requests(bytes: &[u8]) {
     let mut input = Input(bytes);
-    let depths = Depths {
-        sends: input.number(),
-        receives: input.number(),
-        send_sges: input.near(22, 1),
-        receive_sges: input.near(8, 1),
+    let depths = QpCaps {
+        max_send_wr: input.number(),
+        max_recv_wr: input.number(),
+        max_send_sge: input.near(22, 1),
+        max_recv_sge: input.near(8, 1),
     };
     check_rings(&limits(), &depths);
     check_cq(&limits(), input.number());
 
     let (request, count): (RssRequest, _) = (input.take(), 1 << input.below(7));
     let queues = (0..count).map(|index: u32| WqHandle(index.into()));
-    let steer = Steer::new(VportHandle(1), queues, request.key);
+    let steer = ConfigureVportRx::new(VportHandle(1), queues, request.key);
     assert_eq!(steer.key, request.key);
     for index in 0..STEERING_ENTRIES {
         assert_eq!(steer.table[index].0, index as u64 % u64::from(count));

@@ -5,7 +5,7 @@
 #![allow(dead_code, reason = "each test file uses a part of it")]
 
 use mana_hw::{
-    command::{adapter::Capabilities, queue::Depths},
+    command::{adapter::Capabilities, queue::QpCaps},
     completion::CompletionRing,
     id::{CqId, Psn, QueueId},
     key::MemoryKey,
@@ -207,11 +207,11 @@ impl Rig {
     pub fn new(connected: bool, depth: u32, max_sges: u32, psn: u32) -> Self {
         let limits = limits();
         let receive_sges = max_sges.min(limits.max_recv_sge);
-        let depths = Depths {
-            sends: depth,
-            receives: depth,
-            send_sges: max_sges,
-            receive_sges,
+        let depths = QpCaps {
+            max_send_wr: depth,
+            max_recv_wr: depth,
+            max_send_sge: max_sges,
+            max_recv_sge: receive_sges,
         };
         let [mut sq, _, mmq, read_rq, rq] = limits.connected_rings(&depths).unwrap().map(Ram::new);
         let log = || Log::new(depth, |n| Ok::<_, Infallible>(vec![Pending::default(); n])).unwrap();
