@@ -62,9 +62,9 @@ impl Adapter {
         }
 
         let error_completions = limits.has(Feature::ErrorCompletions);
-        let adapter = gdma.call(&CreateAdapter::new(errors.id(), error_completions))?;
+        let (adapter, object) = gdma.create(&CreateAdapter::new(errors.id(), error_completions))?;
         let this = Self {
-            object: FirmwareObject::new(gdma, DestroyAdapter { adapter }, ()),
+            object,
             _errors: errors,
             vectors,
             qps,

@@ -101,12 +101,12 @@ pub(crate) struct EthernetCq {
 enum Kind {
     Program {
         listener: Attached<Listener>,
-        object: FirmwareObject<DestroyCq, Option<Umem>>,
+        object: FirmwareObject<DestroyCq, [Option<Umem>; 1]>,
     },
     Kernel {
         listener: Attached<Listener>,
         queue: KernelCq,
-        object: FirmwareObject<DestroyCq, Option<DmaMemory>>,
+        object: FirmwareObject<DestroyCq, [Option<DmaMemory>; 1]>,
     },
     Ethernet(EthernetCq),
 }
@@ -116,25 +116,25 @@ pub(crate) struct Cq {
     entries: u32,
 }
 
+type FirmwareCq<M> = FirmwareObject<DestroyCq, [Option<M>; 1]>;
+
 fn create<M: Send + 'static>(
     mana: &Mana,
     region: DmaRegion<M>,
     vector: &Vector<Listener>,
     doorbell: DoorbellPage,
-) -> Result<(FirmwareObject<DestroyCq, Option<M>>, CqId)> {
+) -> Result<(FirmwareCq<M>, CqId)> {
     let adapter = mana.adapter()?;
     let command = CreateCq {
         adapter: adapter.handle(),
-        region: region.handle(),
+        regions: Default::default(),
         event_queue: vector.id(),
         doorbell,
     };
-    let (created, [memory]) = mana.gdma.create(&command, [&mut Some(region)])?;
-    let destroy = DestroyCq {
-        adapter: adapter.handle(),
-        cq: created.cq,
-    };
-    Ok((FirmwareObject::new(&mana.gdma, destroy, memory), created.id))
+    let (created, object) = mana
+        .gdma
+        .create_with_regions(&command, [&mut Some(region)])?;
+    Ok((object, created.id))
 }
 
 impl Cq {

@@ -3,17 +3,13 @@
 //! Memory regions, memory windows and device memory.
 
 use crate::{device::Mana, pd::Pd};
-use gdma::{memory::DmaMemory, object::FirmwareObject, region::DmaRegion};
+use gdma::{memory::DmaMemory, mr::FirmwareMr, object::FirmwareObject, region::DmaRegion};
 use kernel::prelude::*;
 use mana_hw::{
-    command::{
-        memory::{AllocateDm, CreateMr, DestroyDm, DestroyMr, MrType},
-        Command,
-    },
+    command::memory::{AllocateDm, DestroyDm, MrType},
     fast_mr::{self, Mapping},
     key::{MemoryKey, Rights},
     wqe::Sge,
-    PAGE_SIZE,
 };
 use rdma::{
     device::Device,
@@ -40,36 +36,21 @@ pub fn rights(access: Access) -> Option<Rights> {
     })
 }
 
-/// What a region holds on to.
-enum Backing {
-    Nothing,
-    Pinned {
-        _umem: Umem,
-    },
-    /// The buffer of a fast region, and how many pages that may list.
-    PageList(DmaMemory, u32),
-}
-
 pub(crate) struct Mr {
-    object: FirmwareObject<DestroyMr, Backing>,
+    object: FirmwareMr,
     keys: Keys,
 }
 
 impl Mr {
-    fn adopt(mana: &Mana, created: <CreateMr as Command>::Reply, backing: Backing) -> Self {
-        Self {
-            object: FirmwareObject::new(&mana.gdma, DestroyMr { mr: created.mr }, backing),
+    fn create(mana: &Mana, pd: &Pd, kind: MrType, region: Option<DmaRegion<Umem>>) -> Result<Self> {
+        let (created, object) = FirmwareMr::create(&mana.gdma, pd.handle(), kind, region)?;
+        Ok(Self {
+            object,
             keys: Keys {
                 local: created.lkey.0,
                 remote: created.rkey.0,
             },
-        }
-    }
-
-    /// Creates a region whose command names no memory.
-    fn create(mana: &Mana, pd: &Pd, kind: MrType, backing: Backing) -> Result<Self> {
-        let created = mana.gdma.call(&CreateMr::new(pd.handle(), kind))?;
-        Ok(Self::adopt(mana, created, backing))
+        })
     }
 
     fn over(
@@ -83,21 +64,15 @@ impl Mr {
         let region =
             DmaRegion::from_umem(&mana.gdma, &mut Some(umem), mana.limits.page_size_cap, iova)?;
         let kind = if access.contains(Access::ZERO_BASED) {
-            MrType::ZeroBased(region.handle(), rights)
+            MrType::ZeroBased { rights }
         } else {
-            MrType::Virtual(region.handle(), iova, rights)
+            MrType::Virtual { iova, rights }
         };
-        let command = CreateMr::new(pd.handle(), kind);
-        let (created, [umem]) = mana.gdma.create(&command, [&mut Some(region)])?;
-        let backing = umem.map_or(Backing::Nothing, |_umem| Backing::Pinned { _umem });
-        Ok(Self::adopt(mana, created, backing))
+        Self::create(mana, pd, kind, Some(region))
     }
 
     fn page_list(&self) -> Result<(&DmaMemory, u32)> {
-        match self.object.memory() {
-            Some(Backing::PageList(buffer, max_pages)) => Ok((buffer, *max_pages)),
-            _ => Err(EINVAL),
-        }
+        self.object.page_list().ok_or(EINVAL)
     }
 
     /// Finishes the page list for a work request, which gives it to the device under `dma_key`.
@@ -133,7 +108,7 @@ impl mr::Operations<Mana> for Mr {
         })?;
         match source {
             Source::Dma if Access::LOCAL_WRITE.contains(access) => {
-                Self::create(mana, pd, MrType::Physical, Backing::Nothing)
+                Self::create(mana, pd, MrType::Physical, None)
             }
             Source::User {
                 address,
@@ -163,16 +138,10 @@ impl mr::Operations<Mana> for Mr {
                     length,
                     rights,
                 };
-                Self::create(mana, pd, kind, Backing::Nothing)
+                Self::create(mana, pd, kind, None)
             }
-            Source::Fast(pages @ 1..=fast_mr::MAX_PAGES) => {
-                let buffer = DmaMemory::new(&mana.gdma, PAGE_SIZE)?;
-                Self::create(
-                    mana,
-                    pd,
-                    MrType::Fast(pages),
-                    Backing::PageList(buffer, pages),
-                )
+            Source::Fast(max_pages @ 1..=fast_mr::MAX_PAGES) => {
+                Self::create(mana, pd, MrType::Fast { max_pages }, None)
             }
             Source::Dma | Source::Fast(_) => Err(EINVAL),
         }
@@ -193,7 +162,7 @@ impl mr::Operations<Mana> for Mr {
     }
 
     fn revoke(&mut self) -> Result {
-        self.object.try_destroy().map(drop)
+        self.object.try_destroy()
     }
 }
 
@@ -208,7 +177,7 @@ impl mr::WindowOperations<Mana> for Mw {
             WindowType::One => MrType::Window1,
             WindowType::Two => MrType::Window2,
         };
-        let region = Mr::create(mana, pd, kind, Backing::Nothing)?;
+        let region = Mr::create(mana, pd, kind, None)?;
         let key = region.keys.remote;
         Ok((Self { _region: region }, key))
     }
@@ -218,11 +187,11 @@ pub(crate) struct Dm(FirmwareObject<DestroyDm>);
 
 impl mr::DeviceMemoryOperations<Mana> for Dm {
     fn new(mana: &Mana, length: u64, alignment: u32, flags: u32) -> Result<Self> {
-        let dm = mana.gdma.call(&AllocateDm {
+        let (_, object) = mana.gdma.create(&AllocateDm {
             length,
             alignment,
             flags,
         })?;
-        Ok(Self(FirmwareObject::new(&mana.gdma, DestroyDm { dm }, ())))
+        Ok(Self(object))
     }
 }

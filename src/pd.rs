@@ -56,8 +56,7 @@ impl pd::Operations<Mana> for Pd {
             _ => None,
         };
         let flags = flags(mana, user.as_ref())?;
-        let created = mana.gdma.call(&CreatePd { flags, reserved: 0 })?;
-        let object = FirmwareObject::new(&mana.gdma, DestroyPd { pd: created.pd }, ());
+        let (created, object) = mana.gdma.create(&CreatePd { flags, reserved: 0 })?;
         let number = created.number;
         if flags & CreatePd::SHORT_NUMBER != 0 && number > u16::MAX.into() {
             return Err(mana.gdma.bad_reply::<CreatePd>("short PD number", number));

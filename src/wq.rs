@@ -8,7 +8,7 @@ use kernel::{
     prelude::*,
     sync::{new_mutex, Arc, Mutex},
 };
-use mana_hw::{abi::WqRequest, id::DmaRegionHandle};
+use mana_hw::abi::WqRequest;
 use rdma::{device::Device, mr::Access, udata::User, umem::Umem, wq};
 
 pub(crate) fn pin_ring(device: &Device<Mana>, address: u64, size: u32) -> Result<Umem> {
@@ -65,7 +65,6 @@ impl IdleRing {
         };
         Ok(Loan {
             ring: self.clone(),
-            handle: region.handle(),
             region: Some(region),
         })
     }
@@ -74,7 +73,6 @@ impl IdleRing {
 /// The use of an [`IdleRing`]. A region that was not consumed goes back when this is dropped.
 pub(crate) struct Loan {
     pub(crate) ring: IdleRing,
-    pub(crate) handle: DmaRegionHandle,
     pub(crate) region: Option<DmaRegion<Umem>>,
 }
 

@@ -55,7 +55,7 @@ impl Gdma {
     /// Sends `command` and waits for its reply.
     ///
     /// After `ETIMEDOUT` it is not known whether the command was carried out.
-    pub fn call<C: Command>(&self, command: &C) -> Result<C::Reply> {
+    pub(crate) fn execute<C: Command>(&self, command: &C) -> Result<C::Reply> {
         let header = self.header::<C>(size_of::<Message<RequestHeader, C>>());
         let body = *command;
         match self.send::<C>(&header, Message { header, body }.as_bytes())? {

@@ -105,7 +105,7 @@ impl UserDoorbells {
         let node = RBTreeNodeReservation::new(GFP_KERNEL)?;
         // Only the first device page of a kernel page is handed out, since all of that is mapped.
         let span = PAGE_SIZE as u32 / mana_hw::PAGE_SIZE;
-        let page = gdma.call(&AllocateDoorbell::new(span))?;
+        let page = gdma.execute(&AllocateDoorbell::new(span))?;
         let mut mapped = (page.0..page.0.saturating_add(span)).map(DoorbellPage);
         let bad = || gdma.bad_reply::<AllocateDoorbell>("doorbell page", page.0);
 

@@ -49,12 +49,12 @@ same! { size_of::<RequestHeader>();
     DestroyDmaRegion = gdma_destroy_dma_region_req {}
     CreatePd = gdma_create_pd_req { flags = flags }
     DestroyPd = gdma_destroy_pd_req {}
-    CreateMr = gdma_create_mr_request { kind = mr_type }
+    CreateMr = gdma_create_mr_request { mr_type = mr_type }
     DestroyMr = gdma_destroy_mr_request {}
     AllocateDm = gdma_alloc_dm_req { alignment = alignment, flags = flags }
     DestroyDm = gdma_destroy_dm_req {}
     CreateWq = mana_create_wqobj_req {
-        cq_region = cq_gdma_region, cq_size = cq_size, event_queue = cq_parent_qid
+        regions = wq_gdma_region, cq_size = cq_size, event_queue = cq_parent_qid
     }
     DestroyWq = mana_destroy_wqobj_req { wq = wq_obj_handle }
 }

@@ -8,6 +8,7 @@
 //! [`object::FirmwareObject`] is what ties memory to the device's use of it.
 
 mod channel;
+pub mod command;
 pub mod cq_table;
 mod device;
 pub mod doorbell;
@@ -16,6 +17,7 @@ pub mod eq;
 pub mod fixture;
 mod layout;
 pub mod memory;
+pub mod mr;
 pub mod object;
 mod quarantine;
 pub mod region;

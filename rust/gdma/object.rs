@@ -24,7 +24,7 @@ pub struct FirmwareObject<D: Command, M: Send + 'static = ()> {
 
 impl<D: Command, M: Send + 'static> FirmwareObject<D, M> {
     /// Takes charge of an object that was just created.
-    pub fn new(gdma: &Arc<Gdma>, destroy: D, memory: M) -> Self {
+    pub(crate) fn new(gdma: &Arc<Gdma>, destroy: D, memory: M) -> Self {
         Self {
             gdma: gdma.clone(),
             destroy,
@@ -45,7 +45,7 @@ impl<D: Command, M: Send + 'static> FirmwareObject<D, M> {
 
     /// The memory, until the object is gone.
     #[inline]
-    pub fn memory(&self) -> Option<&M> {
+    pub(crate) fn memory(&self) -> Option<&M> {
         self.memory.as_ref()
     }
 
@@ -56,7 +56,7 @@ impl<D: Command, M: Send + 'static> FirmwareObject<D, M> {
                 return Err(ETIMEDOUT);
             }
             self.gdma
-                .call(&self.destroy)
+                .execute(&self.destroy)
                 .inspect_err(|&error| self.in_doubt = error == ETIMEDOUT)?;
         }
         Ok(self.memory.take())

@@ -45,24 +45,27 @@ impl DmaRegion<DmaMemory> {
     }
 }
 
-impl<M: Send + 'static> DmaRegion<M> {
-    /// Its name in commands.
-    pub fn handle(&self) -> DmaRegionHandle {
-        self.0.destroy_command().region
-    }
-}
-
 impl Gdma {
-    /// Sends `command`, which makes an object of `regions`, and returns their memory with its reply.
+    /// Sends the create command that `command` builds from the handles of `regions`.
     ///
-    /// If firmware refuses, the regions stay. If it does not answer, an object that nothing can
-    /// name may have them, so their memory goes to the quarantine.
-    pub fn create<C: Command, M: Send + 'static, const N: usize>(
+    /// Returns the reply and the memory of the regions. The caller must move that memory into the
+    /// [`FirmwareObject`] for the reply. [`Self::create_with_regions`] describes the errors.
+    pub(crate) fn execute_with_regions<C: Command, M: Send + 'static, const N: usize>(
         &self,
-        command: &C,
         regions: [&mut Option<DmaRegion<M>>; N],
+        command: impl FnOnce([DmaRegionHandle; N]) -> C,
     ) -> Result<(C::Reply, [Option<M>; N])> {
-        match self.call(command) {
+        let mut handles = [DmaRegionHandle::default(); N];
+        for (handle, region) in handles.iter_mut().zip(&regions) {
+            if let Some(DmaRegion(object)) = region {
+                // On another PCI function the same handle would name someone else's region.
+                if !core::ptr::eq(&**object.gdma(), self) {
+                    return Err(EINVAL);
+                }
+                *handle = object.destroy_command().region;
+            }
+        }
+        match self.execute(&command(handles)) {
             Ok(reply) => Ok((reply, regions.map(|region| region.take()?.0.consumed()))),
             Err(ETIMEDOUT) => {
                 for region in regions.into_iter().filter_map(Option::take) {
@@ -178,7 +181,7 @@ impl<'a> Builder<'a> {
         let destroy = self.handle.map(|region| DestroyDmaRegion { region });
         if let (Err(_), Some(destroy)) = (result, destroy) {
             // The error is logged. A region that no object has consumed gives no access.
-            let _ = self.gdma.call(&destroy);
+            let _ = self.gdma.execute(&destroy);
         }
         result?;
         let (destroy, memory) = destroy.zip(memory.take()).ok_or(EPROTO)?;

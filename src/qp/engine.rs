@@ -4,19 +4,15 @@
 
 use super::table::{Listing, QpTable};
 use crate::{device::Mana, port};
-use gdma::{
-    object::{AnyFirmwareObject, FirmwareObject},
-    region::DmaRegion,
-    Gdma,
-};
+use gdma::{command::CreateCommand, object::AnyFirmwareObject, region::DmaRegion, Gdma};
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
     address::Path,
     command::{
-        queue::{CreateRcQp, DestroyQp, DestroyUdQp, ModifyQp, QpCaps, QpInitHandles},
+        queue::{CreateRcQp, CreatedQp, ModifyQp, QpCaps, QpInitHandles},
         Command,
     },
-    id::{AdapterHandle, DmaRegionHandle, Psn, QpHandle, QueueGroup, QueueId},
+    id::{AdapterHandle, Psn, QpHandle, QueueGroup, QueueId},
     limits::{Feature, Limits},
     wqe,
 };
@@ -62,16 +58,6 @@ impl Handle {
 
     pub(super) fn move_to(self, state: State) -> ModifyQp {
         self.modify(&Change::to_state(state))
-    }
-
-    pub(super) fn destroy_connected(self) -> DestroyQp {
-        let Self { adapter, qp } = self;
-        DestroyQp { adapter, qp }
-    }
-
-    pub(super) fn destroy_datagram(self) -> DestroyUdQp {
-        let Self { adapter, qp } = self;
-        DestroyUdQp { adapter, qp }
     }
 }
 
@@ -119,26 +105,20 @@ impl<M: Send + Sync + 'static, const N: usize> Rings<M, N> {
         Ok(Self(regions))
     }
 
-    pub(super) fn handles(&self) -> [DmaRegionHandle; N] {
-        self.0
-            .each_ref()
-            .map(|region| region.as_ref().map(DmaRegion::handle).unwrap_or_default())
-    }
-
     /// Sends `command`, which makes a QP of the rings. Dropping the box destroys that.
-    pub(super) fn create<C: Command, D: Command + Send + Sync + 'static>(
+    pub(super) fn create<C: CreateCommand<N, Reply = CreatedQp<K>>, const K: usize>(
         mut self,
         gdma: &Arc<Gdma>,
         adapter: AdapterHandle,
         command: &C,
-        name: impl FnOnce(&C::Reply) -> QpHandle,
-        destroy: impl FnOnce(Handle) -> D,
     ) -> Result<(C::Reply, Handle, KBox<dyn AnyFirmwareObject>)> {
-        let (created, memory) = gdma.create(command, self.0.each_mut())?;
-        let qp = name(&created);
-        let handle = Handle { adapter, qp };
-        let object = FirmwareObject::new(gdma, destroy(handle), memory);
-        Ok((created, handle, KBox::new(object, GFP_KERNEL)?))
+        let (created, object) = gdma.create_with_regions(command, self.0.each_mut())?;
+        let qp = created.qp;
+        Ok((
+            created,
+            Handle { adapter, qp },
+            KBox::new(object, GFP_KERNEL)?,
+        ))
     }
 }
 

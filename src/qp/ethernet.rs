@@ -148,8 +148,7 @@ impl WorkQueue {
             vport,
             direction,
             reserved: 0,
-            wq_region: loans[0].handle,
-            cq_region: loans[1].handle,
+            regions: Default::default(),
             wq_size: ring.size,
             cq_size: cq.ring.size,
             moderation_context: 0,
@@ -157,15 +156,10 @@ impl WorkQueue {
             moderation: 0,
         };
         let regions = loans.each_mut().map(|loan| &mut loan.region);
-        let (created, memory) = mana.gdma.create(&command, regions)?;
-        let destroy = DestroyWq {
-            direction,
-            reserved: 0,
-            wq: created.wq,
-        };
+        let (created, object) = mana.gdma.create_with_regions(&command, regions)?;
         let mut this = Self {
             listener: None,
-            object: FirmwareObject::new(&mana.gdma, destroy, memory),
+            object,
             loans,
             id: created.id,
             cq_id: created.cq_id,

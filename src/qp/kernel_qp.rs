@@ -4,7 +4,7 @@
 
 use super::{
     control::{FirmwareQp, LiveQp, Owned},
-    engine::{self, EngineQp, Handle, Ids, Rings},
+    engine::{self, EngineQp, Ids, Rings},
     gsi::Gsi,
     queues::{Kernel, Queues},
     QpTable,
@@ -13,7 +13,7 @@ use crate::device::Mana;
 use gdma::{doorbell::KernelDoorbells, memory::DmaMemory, region::DmaRegion, Gdma};
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
-    command::queue::{CreatePortGsiQp, CreateRcQp, CreateUdQp, CreatedQp, QpCaps},
+    command::queue::{CreatePortGsiQp, CreateRcQp, CreateUdQp, QpCaps},
     id::{DoorbellPage, Psn},
     key::MemoryKey,
     queues::{
@@ -102,17 +102,13 @@ impl DatagramPlan {
         let [sq, rq] = self.sizes.map(|size| DmaMemory::new(gdma, size));
         let (sq, rq) = (sq?, rq?);
         let rings = rings(gdma, [&sq, &rq])?;
-        let command = CreateUdQp {
-            regions: rings.handles(),
-            ..self.command
-        };
-        let (name, destroy) = (|it: &CreatedQp<2>| it.qp, Handle::destroy_datagram);
+        let command = self.command;
         let (created, handle, object) = match self.port_mac {
             Some(mac) => {
                 let command = CreatePortGsiQp::new(command, mac);
-                rings.create(gdma, adapter, &command, name, destroy)?
+                rings.create(gdma, adapter, &command)?
             }
-            None => rings.create(gdma, adapter, &command, name, destroy)?,
+            None => rings.create(gdma, adapter, &command)?,
         };
 
         let all @ [send, receive] = created.ids;
@@ -142,20 +138,14 @@ impl Created {
         let (flags, wqe_units) = engine::fixed_wqes(&mana.limits, &depths);
         let command = CreateRcQp {
             handles: parents,
-            regions: rings.handles(),
+            regions: Default::default(),
             reserved: [0; 2],
             flags,
             doorbell,
             caps: depths,
             wqe_units,
         };
-        let (created, handle, object) = rings.create(
-            &mana.gdma,
-            parents.adapter,
-            &command,
-            |it| it.qp,
-            Handle::destroy_connected,
-        )?;
+        let (created, handle, object) = rings.create(&mana.gdma, parents.adapter, &command)?;
 
         let [all @ .., _] = created.ids;
         let [send, _, mmq_id, read_id, receive] = all;

@@ -2,7 +2,7 @@
 
 //! The RC and UC QPs of programs, which fill the rings and ring the doorbells themselves.
 
-use super::engine::{self, EngineQp, Handle, Ids, Rings};
+use super::engine::{self, EngineQp, Ids, Rings};
 use crate::{device::Mana, wq::user_ring};
 use core::mem::offset_of;
 use gdma::object::AnyFirmwareObject;
@@ -66,20 +66,14 @@ impl ProgramQp {
         let rings = Rings::new(plans, |(address, size)| user_ring(mana, address, size))?;
         let command = CreateRcQp {
             handles: parents,
-            regions: rings.handles(),
+            regions: Default::default(),
             reserved: [0; 2],
             flags: flags | (u64::from(!has_mmq) * CreateRcQp::NO_MMQ),
             doorbell: user.context.doorbell_page(),
             caps: depths,
             wqe_units,
         };
-        let (created, handle, object) = rings.create(
-            &mana.gdma,
-            parents.adapter,
-            &command,
-            |it| it.qp,
-            Handle::destroy_connected,
-        )?;
+        let (created, handle, object) = rings.create(&mana.gdma, parents.adapter, &command)?;
 
         let [send, responses, mmq, reads, receive, _] = created.ids;
         let all = [
@@ -118,19 +112,13 @@ impl ProgramQp {
         let rings = Rings::new(plans, |(address, size)| user_ring(mana, address, size))?;
         let command = CreateUcQp {
             handles: parents,
-            regions: rings.handles(),
+            regions: Default::default(),
             flags: 0,
             doorbell: user.context.doorbell_page(),
             caps: depths,
             reserved: 0,
         };
-        let (created, handle, object) = rings.create(
-            &mana.gdma,
-            parents.adapter,
-            &command,
-            |it| it.qp,
-            Handle::destroy_connected,
-        )?;
+        let (created, handle, object) = rings.create(&mana.gdma, parents.adapter, &command)?;
 
         let [send, receive, mmq, _] = created.ids;
         let all = [send, receive, mmq];

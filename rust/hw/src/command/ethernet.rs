@@ -33,8 +33,8 @@ wire! {
         vport: VportHandle,
         direction: u32,
         reserved: u32,
-        wq_region: DmaRegionHandle,
-        cq_region: DmaRegionHandle,
+        /// The work queue's ring, and then the CQ's.
+        regions: [DmaRegionHandle; 2],
         wq_size: u32,
         cq_size: u32,
         moderation_context: u32,

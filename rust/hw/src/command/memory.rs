@@ -54,9 +54,9 @@ wire! {
     /// Creates a memory region or window, and consumes its DMA region.
     pub struct CreateMr {
         pd: PdHandle,
-        kind: u32,
+        mr_type: u32,
         reserved: u32,
-        /// Their meaning depends on `kind`.
+        /// Their meaning depends on `mr_type`.
         arguments: [u64; 4],
     }
 
@@ -82,26 +82,37 @@ impl CreatePd {
     pub const SHORT_NUMBER: u32 = 1 << 2;
 }
 
-/// What a memory key gives access to.
+/// The type of a memory region, with the arguments that only this type has.
 #[derive(Clone, Copy, Debug)]
 pub enum MrType {
-    /// All bus addresses, for the local side only.
+    /// Covers all bus addresses, for local access only. This is the DMA MR of the verbs.
     Physical,
-    /// A DMA region, from the given address on.
-    Virtual(DmaRegionHandle, u64, Rights),
-    /// A DMA region, from address zero on.
-    ZeroBased(DmaRegionHandle, Rights),
-    /// Nothing yet; a work request will map at most this many pages.
-    Fast(u32),
-    /// Part of an allocation of device memory.
+    /// Covers a DMA region, at addresses that start from `iova`.
+    Virtual {
+        /// The address by which work requests refer to the first byte.
+        iova: u64,
+        /// The access that the keys allow.
+        rights: Rights,
+    },
+    /// Covers a DMA region, at addresses that start from zero.
+    ZeroBased {
+        /// The access that the keys allow.
+        rights: Rights,
+    },
+    /// Covers nothing until an `IB_WR_REG_MR` request maps pages.
+    Fast {
+        /// The most pages that one request may map.
+        max_pages: u32,
+    },
+    /// Covers part of an allocation of device memory.
     Device {
         /// The allocation.
         dm: DmHandle,
-        /// Where the part starts.
+        /// The offset of the first byte in the allocation.
         offset: u64,
-        /// Its length.
+        /// The length in bytes.
         length: u64,
-        /// What the key allows.
+        /// The access that the keys allow.
         rights: Rights,
     },
     /// A type 1 memory window.
@@ -110,27 +121,45 @@ pub enum MrType {
     Window2,
 }
 
+impl MrType {
+    // Firmware's numbers for the types, as in `enum gdma_mr_type`.
+    const GPA: u32 = 1;
+    const GVA: u32 = 2;
+    const FMR: u32 = 3;
+    const ZBVA: u32 = 4;
+    const DM: u32 = 5;
+    const MW1: u32 = 6;
+    const MW2: u32 = 7;
+
+    /// Returns whether an MR of this type takes over a DMA region.
+    pub fn has_dma_region(self) -> bool {
+        matches!(self, Self::Virtual { .. } | Self::ZeroBased { .. })
+    }
+}
+
 impl CreateMr {
-    /// A region of `kind` in `pd`.
-    pub fn new(pd: PdHandle, kind: MrType) -> Self {
+    /// Builds the command for an MR of `mr_type` in `pd`.
+    ///
+    /// `region` is ignored unless the type [has a DMA region](MrType::has_dma_region).
+    pub fn new(pd: PdHandle, mr_type: MrType, region: DmaRegionHandle) -> Self {
         let bits = |rights: Rights| u64::from(rights.bits());
-        let (kind, arguments) = match kind {
-            MrType::Physical => (1, [0; 4]),
-            MrType::Virtual(region, iova, rights) => (2, [region.0, iova, bits(rights), 0]),
-            MrType::Fast(pages) => (3, [u64::from(pages) << 32, 0, 0, 0]),
-            MrType::ZeroBased(region, rights) => (4, [region.0, bits(rights), 0, 0]),
+        let (mr_type, arguments) = match mr_type {
+            MrType::Physical => (MrType::GPA, [0; 4]),
+            MrType::Virtual { iova, rights } => (MrType::GVA, [region.0, iova, bits(rights), 0]),
+            MrType::Fast { max_pages } => (MrType::FMR, [u64::from(max_pages) << 32, 0, 0, 0]),
+            MrType::ZeroBased { rights } => (MrType::ZBVA, [region.0, bits(rights), 0, 0]),
             MrType::Device {
                 dm,
                 offset,
                 length,
                 rights,
-            } => (5, [dm.0, offset, bits(rights), length]),
-            MrType::Window1 => (6, [0; 4]),
-            MrType::Window2 => (7, [0; 4]),
+            } => (MrType::DM, [dm.0, offset, bits(rights), length]),
+            MrType::Window1 => (MrType::MW1, [0; 4]),
+            MrType::Window2 => (MrType::MW2, [0; 4]),
         };
         Self {
             pd,
-            kind,
+            mr_type,
             reserved: 0,
             arguments,
         }

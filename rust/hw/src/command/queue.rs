@@ -30,7 +30,7 @@ wire! {
     /// Creates a completion queue.
     pub struct CreateCq {
         adapter: AdapterHandle,
-        region: DmaRegionHandle,
+        regions: [DmaRegionHandle; 1],
         event_queue: EqId,
         doorbell: DoorbellPage,
     }
