@@ -3,7 +3,7 @@
 //! The CQ table, against a stand-in for mana.ko's side of it.
 
 use gdma::{
-    cq_table::{CqTable, Handler, Installed},
+    cq_table::{CqCallback, CqTable, InstalledCq},
     fixture::{Function, Recipient, SLOTS},
 };
 use kernel::{
@@ -21,7 +21,7 @@ const ID: CqId = CqId(3);
 #[derive(Clone)]
 struct Counter(Arc<Atomic<u32>>);
 
-impl Handler for Counter {
+impl CqCallback for Counter {
     fn interrupt(&mut self) {
         self.0.add(1, Relaxed);
     }
@@ -41,7 +41,7 @@ fn setup() -> Result<(Arc<Function>, Table)> {
     Ok((function, table))
 }
 
-fn install(table: &Table, id: CqId) -> Result<(Installed<Counter>, Counter)> {
+fn install(table: &Table, id: CqId) -> Result<(InstalledCq<Counter>, Counter)> {
     let counter = Counter(Arc::new(Atomic::new(0), GFP_KERNEL)?);
     Ok((table.install(id, counter.clone())?, counter))
 }

@@ -3,15 +3,15 @@
 //! The RDMA engine of a PCI function.
 
 use crate::{
-    cq::Listener,
     port::Addresses,
     qp::{KernelQps, QpTable},
 };
 use gdma::{
+    cq_table::CqTable,
     eq::{CompletionEq, EventQueue},
     memory::AddressVectorPool,
     object::FirmwareObject,
-    vector::Vector,
+    vector::CompletionVector,
     Gdma,
 };
 use kernel::{
@@ -29,7 +29,7 @@ pub(crate) struct Adapter {
     // It goes before the event queues that it uses.
     object: FirmwareObject<DestroyAdapter>,
     _errors: EventQueue,
-    vectors: KVec<Vector<Listener>>,
+    vectors: KVec<CompletionVector>,
     pub(crate) qps: Arc<QpTable>,
     pub(crate) kernel_qps: Arc<KernelQps>,
     pub(crate) routes: Arc<AddressVectorPool>,
@@ -45,6 +45,7 @@ impl Adapter {
         gdma: &Arc<Gdma>,
         limits: &Limits,
         ports: u32,
+        cq_table: &Arc<CqTable>,
         throttles: &Arc<Atomic<u64>>,
     ) -> Result<Self> {
         let qps = QpTable::new()?;
@@ -57,7 +58,8 @@ impl Adapter {
         let mut vectors = KVec::new();
         for vector in 0..gdma.vectors() {
             let eq = CompletionEq::new(gdma, vector)?;
-            let vector = Vector::new(eq, workqueue.clone(), throttles.clone())?;
+            let vector =
+                CompletionVector::new(eq, cq_table.clone(), workqueue.clone(), throttles.clone())?;
             vectors.push(vector, GFP_KERNEL)?;
         }
 
@@ -87,7 +89,7 @@ impl Adapter {
         self.object.destroy_command().adapter
     }
 
-    pub(crate) fn vector(&self, number: u32) -> Result<&Vector<Listener>> {
+    pub(crate) fn vector(&self, number: u32) -> Result<&CompletionVector> {
         self.vectors.get(number as usize).ok_or(EINVAL)
     }
 }

@@ -16,7 +16,7 @@ use gdma::{
     memory::DmaMemory,
     object::FirmwareObject,
     region::DmaRegion,
-    vector::{Attached, Handler, Vector},
+    vector::{AttachedCq, CompletionVector, CqHandler},
 };
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
@@ -28,7 +28,6 @@ use mana_hw::{
     completion::CQE_SIZE,
     id::{CqHandle, CqId, DoorbellPage},
     limits::ring_size,
-    wakeup::Recheck,
 };
 use rdma::{
     cq::{self, Init},
@@ -40,53 +39,28 @@ use rdma::{
 use user_cq::{EventedCq, Notifier};
 
 /// Who hears of the events of a completion queue.
-pub(crate) enum Listener {
-    /// A program without a completion channel.
-    Nobody,
-    Program(KBox<Notifier>),
-    Kernel(KernelCq),
-}
-
-impl Handler for Listener {
-    fn interrupt(&mut self) {
-        match self {
-            Self::Nobody => {}
-            Self::Program(notifier) => notifier.interrupt(),
-            Self::Kernel(cq) => cq.interrupt(),
-        }
-    }
-
-    fn sweep(&mut self, throttled: bool) -> Recheck {
-        match self {
-            Self::Nobody => {}
-            Self::Program(notifier) => return notifier.sweep(throttled),
-            Self::Kernel(cq) => cq.sweep(),
-        }
-        Recheck::Never
-    }
-}
+pub(crate) struct Listener(Option<KBox<dyn CqHandler>>);
 
 impl Listener {
+    fn new(handler: impl CqHandler) -> Result<Self> {
+        Ok(Self(Some(KBox::new(handler, GFP_KERNEL)?)))
+    }
+
     pub(crate) fn for_program(cq: Option<&Arc<EventedCq>>) -> Result<Self> {
-        Ok(match cq {
-            Some(cq) => Self::Program(KBox::new(Notifier::new(cq), GFP_KERNEL)?),
-            None => Self::Nobody,
-        })
+        cq.map_or(Ok(Self(None)), |cq| Self::new(Notifier::new(cq)))
     }
 
     /// Starts listening to the queue that firmware made on `vector` for a `C`.
     pub(crate) fn attach<C: Command>(
         self,
         mana: &Mana,
-        vector: &Vector<Self>,
+        vector: &CompletionVector,
         id: CqId,
-    ) -> Result<Attached<Self>> {
-        vector
-            .attach(&mana.cq_table, id, self)
-            .map_err(|error| match error {
-                ENOMEM => ENOMEM,
-                _ => mana.gdma.bad_reply::<C>("CQ id", id.0),
-            })
+    ) -> Result<AttachedCq> {
+        vector.attach(id, self.0).map_err(|error| match error {
+            ENOMEM => ENOMEM,
+            _ => mana.gdma.bad_reply::<C>("CQ id", id.0),
+        })
     }
 }
 
@@ -100,11 +74,11 @@ pub(crate) struct EthernetCq {
 // A listener leaves the table before firmware can give its id to another queue.
 enum Kind {
     Program {
-        listener: Attached<Listener>,
+        listener: AttachedCq,
         object: FirmwareObject<DestroyCq, [Option<Umem>; 1]>,
     },
     Kernel {
-        listener: Attached<Listener>,
+        listener: AttachedCq,
         queue: KernelCq,
         object: FirmwareObject<DestroyCq, [Option<DmaMemory>; 1]>,
     },
@@ -121,7 +95,7 @@ type FirmwareCq<M> = FirmwareObject<DestroyCq, [Option<M>; 1]>;
 fn create<M: Send + 'static>(
     mana: &Mana,
     region: DmaRegion<M>,
-    vector: &Vector<Listener>,
+    vector: &CompletionVector,
     doorbell: DoorbellPage,
 ) -> Result<(FirmwareCq<M>, CqId)> {
     let adapter = mana.adapter()?;
@@ -177,7 +151,7 @@ impl Cq {
         let region = DmaRegion::from_dma_memory(&mana.gdma, &memory)?;
         let (object, id) = create(mana, region, vector, doorbells.page())?;
         let queue = KernelCq::new(memory, id, doorbells, init.events)?;
-        let listener = Listener::Kernel(queue.clone()).attach::<CreateCq>(mana, vector, id)?;
+        let listener = Listener::new(queue.clone())?.attach::<CreateCq>(mana, vector, id)?;
         Ok(Self {
             kind: Kind::Kernel {
                 listener,

@@ -3,7 +3,7 @@
 //! The two verbs devices of a PCI function.
 
 use crate::{adapter::Adapter, ah, context, cq, mr, pd, qp, wq};
-use gdma::{cq_table::CqTable, vector::Member, Gdma};
+use gdma::{cq_table::CqTable, Gdma};
 use kernel::{
     auxiliary,
     device::Bound,
@@ -39,7 +39,7 @@ pub(crate) enum Role {
 pub(crate) struct Mana {
     // The adapter's event queues go before the table that their events are looked up in.
     adapter: Option<Adapter>,
-    pub(crate) cq_table: Arc<CqTable<Member<cq::Listener>>>,
+    pub(crate) cq_table: Arc<CqTable>,
     /// The throttle events of all its EQs.
     pub(crate) throttles: Arc<Atomic<u64>>,
     pub(crate) limits: Limits,
@@ -98,11 +98,12 @@ impl Mana {
         }
 
         let throttles = Arc::new(Atomic::new(0), GFP_KERNEL)?;
+        let cq_table = CqTable::new(&gdma)?;
         let mana = Self {
-            cq_table: CqTable::new(&gdma)?,
             adapter: is_rdma
-                .then(|| Adapter::new(&gdma, &limits, ports, &throttles))
+                .then(|| Adapter::new(&gdma, &limits, ports, &cq_table, &throttles))
                 .transpose()?,
+            cq_table,
             throttles,
             limits,
             ports,

@@ -10,7 +10,7 @@
 //! dropped, and removal waits only for the entry's own lock, never for a grace period. The next
 //! owner of the id takes the entry over or replaces it.
 
-use crate::{bindings, Gdma};
+use crate::{bindings, vector::VectorCallback, Gdma};
 use core::ptr::{self, NonNull};
 use kernel::{
     prelude::*,
@@ -23,7 +23,7 @@ use kernel::{
 use mana_hw::id::CqId;
 
 /// Hears of completions.
-pub trait Handler: Send + Unpin + 'static {
+pub trait CqCallback: Send + Unpin + 'static {
     /// Runs in hard interrupt context.
     fn interrupt(&mut self);
 }
@@ -82,9 +82,9 @@ struct Entry<H> {
 }
 
 // SAFETY: `queue` holds no pointer to anything that is tied to a thread, and `H` is `Send`.
-unsafe impl<H: Handler> Send for Entry<H> {}
+unsafe impl<H: CqCallback> Send for Entry<H> {}
 
-impl<H: Handler> Entry<H> {
+impl<H: CqCallback> Entry<H> {
     fn new(id: CqId) -> impl PinInit<Self> {
         let [(name, class), _] = lock_classes();
         pin_init!(Self {
@@ -131,7 +131,7 @@ type Entries<H> = KVVec<Option<Pin<KBox<Entry<H>>>>>;
 /// `_owner` keeps `slots` valid. A slot is null, or points to a queue that stays valid for a grace
 /// period after it leaves. `entries` is as long as `slots`.
 #[pin_data(PinnedDrop)]
-pub struct CqTable<H: Handler> {
+pub struct CqTable<H: CqCallback = VectorCallback> {
     slots: *const [Atomic<*mut bindings::gdma_queue>],
     #[pin]
     entries: Mutex<Entries<H>>,
@@ -139,12 +139,12 @@ pub struct CqTable<H: Handler> {
 }
 
 // SAFETY: The slots are atomic, and what keeps them is `Send` and `Sync`.
-unsafe impl<H: Handler> Send for CqTable<H> {}
+unsafe impl<H: CqCallback> Send for CqTable<H> {}
 
 // SAFETY: Likewise, and the entries are under a mutex.
-unsafe impl<H: Handler> Sync for CqTable<H> {}
+unsafe impl<H: CqCallback> Sync for CqTable<H> {}
 
-impl<H: Handler> CqTable<H> {
+impl<H: CqCallback> CqTable<H> {
     /// The table of the function that `gdma` is on.
     pub fn new(gdma: &Arc<Gdma>) -> Result<Arc<Self>> {
         let context = gdma.context();
@@ -188,7 +188,7 @@ impl<H: Handler> CqTable<H> {
     /// Sends the events of `id` to `handler`, until the result is dropped.
     ///
     /// The error is `ERANGE` for an id beyond the table, and `EEXIST` for one that is in use.
-    pub fn install(self: &Arc<Self>, id: CqId, handler: H) -> Result<Installed<H>> {
+    pub fn install(self: &Arc<Self>, id: CqId, handler: H) -> Result<InstalledCq<H>> {
         let mut entries = self.entries.lock();
         let index = id.0 as usize;
         let (slot, entry) = self
@@ -214,7 +214,7 @@ impl<H: Handler> CqTable<H> {
         }
         entry.replace(Some(handler));
         // INVARIANT: The entry is one of `entries`.
-        Ok(Installed {
+        Ok(InstalledCq {
             entry: NonNull::from(&**entry),
             table: self.clone(),
         })
@@ -222,7 +222,7 @@ impl<H: Handler> CqTable<H> {
 }
 
 #[pinned_drop]
-impl<H: Handler> PinnedDrop for CqTable<H> {
+impl<H: CqCallback> PinnedDrop for CqTable<H> {
     fn drop(self: Pin<&mut Self>) {
         let mut was_used = false;
         for (slot, entry) in self.slots().iter().zip(self.entries.lock().iter()) {
@@ -243,15 +243,15 @@ impl<H: Handler> PinnedDrop for CqTable<H> {
 /// # Invariants
 ///
 /// `entry` is one of the entries of `table`, which frees none before it is dropped itself.
-pub struct Installed<H: Handler> {
+pub struct InstalledCq<H: CqCallback> {
     entry: NonNull<Entry<H>>,
     table: Arc<CqTable<H>>,
 }
 
 // SAFETY: The table is `Send` and `Sync`, and the entry's handler is only reached under its lock.
-unsafe impl<H: Handler> Send for Installed<H> {}
+unsafe impl<H: CqCallback> Send for InstalledCq<H> {}
 
-impl<H: Handler> Installed<H> {
+impl<H: CqCallback> InstalledCq<H> {
     fn entry(&self) -> &Entry<H> {
         // SAFETY: By the type invariant the entry lasts as long as `self`.
         unsafe { self.entry.as_ref() }
@@ -268,7 +268,7 @@ impl<H: Handler> Installed<H> {
     }
 }
 
-impl<H: Handler> Drop for Installed<H> {
+impl<H: CqCallback> Drop for InstalledCq<H> {
     fn drop(&mut self) {
         let _entries = self.table.entries.lock();
         self.entry().replace(None);

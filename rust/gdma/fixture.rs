@@ -6,7 +6,7 @@
 
 use crate::{
     bindings,
-    cq_table::{CqTable, Handler},
+    cq_table::{CqCallback, CqTable},
 };
 use core::ptr;
 use kernel::{
@@ -62,7 +62,7 @@ impl Function {
     }
 
     /// A device's share of the table.
-    pub fn table<H: Handler>(self: &Arc<Self>) -> Result<Arc<CqTable<H>>> {
+    pub fn table<H: CqCallback>(self: &Arc<Self>) -> Result<Arc<CqTable<H>>> {
         // SAFETY: `self` keeps the slots, and the only queue that it puts in them.
         unsafe { CqTable::from_raw(self.slots.as_ptr().cast_mut().cast(), SLOTS, self.clone()) }
     }

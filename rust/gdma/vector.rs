@@ -11,7 +11,7 @@
 
 use crate::{
     bindings,
-    cq_table::{self, CqTable, Installed},
+    cq_table::{CqCallback, CqTable, InstalledCq},
     eq::CompletionEq,
 };
 use kernel::{
@@ -34,7 +34,7 @@ const SOON_MS: Msecs = 1;
 const LATER_MS: Msecs = 32;
 
 /// Hears of the events of one CQ. Both methods run with interrupts off, and never together.
-pub trait Handler: Send + Unpin + 'static {
+pub trait CqHandler: Send + 'static {
     /// The device raised a completion event for the CQ.
     fn interrupt(&mut self);
 
@@ -43,19 +43,28 @@ pub trait Handler: Send + Unpin + 'static {
     fn sweep(&mut self, throttled: bool) -> Recheck;
 }
 
-/// A [`Handler`], as the CQ table holds it.
-pub struct Member<H: Handler> {
-    vector: Vector<H>,
-    handler: H,
+/// A [`CqHandler`], as the CQ table holds it.
+pub struct VectorCallback {
+    vector: CompletionVector,
+    handler: Option<KBox<dyn CqHandler>>,
 }
 
-impl<H: Handler> cq_table::Handler for Member<H> {
+impl VectorCallback {
+    fn sweep(&mut self, throttled: bool) -> Recheck {
+        let handler = self.handler.as_mut();
+        handler.map_or(Recheck::Never, |handler| handler.sweep(throttled))
+    }
+}
+
+impl CqCallback for VectorCallback {
     fn interrupt(&mut self) {
         let sweeper = &self.vector.0;
         // mana.ko handles the events of an EQ one at a time, so only this CPU uses `noticed`.
         let count = sweeper.eq.throttle_events();
         if count == sweeper.noticed.load(Relaxed) {
-            self.handler.interrupt();
+            if let Some(handler) = &mut self.handler {
+                handler.interrupt();
+            }
         } else {
             sweeper.noticed.store(count, Relaxed);
             sweeper.run_now();
@@ -66,8 +75,8 @@ impl<H: Handler> cq_table::Handler for Member<H> {
 /// # Invariants
 ///
 /// The EQ's first `child_cq` is the table entry of `child`, which is one of `cqs`, or else null.
-struct Members<H: Handler> {
-    cqs: RBTree<CqId, Installed<Member<H>>>,
+struct AttachedCqs {
+    cqs: RBTree<CqId, InstalledCq<VectorCallback>>,
     child: Option<CqId>,
     /// The EQ's count of throttle events at the last sweep.
     swept: u64,
@@ -75,29 +84,30 @@ struct Members<H: Handler> {
 }
 
 #[pin_data]
-struct Sweeper<H: Handler> {
+struct VectorInner {
     #[pin]
-    members: Mutex<Members<H>>,
+    members: Mutex<AttachedCqs>,
     /// The EQ's count of throttle events at the last call of a handler.
     noticed: Atomic<u64>,
     total: Arc<Atomic<u64>>,
     eq: CompletionEq,
+    table: Arc<CqTable>,
 }
 
-impl<H: Handler> Sweeper<H> {
+impl VectorInner {
     /// Makes any CQ the EQ's child, or none if the vector has none.
-    fn choose_child(&self, members: &mut Members<H>) {
+    fn choose_child(&self, members: &mut AttachedCqs) {
         let first = members.cqs.iter().next();
         members.child = first.map(|(&id, _)| id);
         let queue = first.map_or(core::ptr::null_mut(), |(_, installed)| installed.as_raw());
         // SAFETY: The EQ is valid by the invariant of `CompletionEq`, and mana.ko has made no CQ on
-        // it. A table entry lasts for a grace period after its `Installed`, and by the invariant
-        // of `Members` it is no longer the child by then.
+        // it. A table entry lasts for a grace period after its `InstalledCq`, and by the invariant
+        // of `AttachedCqs` it is no longer the child by then.
         unsafe { bindings::mana_helper_eq_set_child(self.eq.as_raw(), queue) };
     }
 }
 
-impl<H: Handler> WorkHandler for Sweeper<H> {
+impl WorkHandler for VectorInner {
     fn run(&self) -> Option<Msecs> {
         let members = &mut *self.members.lock();
         let count = self.eq.throttle_events();
@@ -105,7 +115,7 @@ impl<H: Handler> WorkHandler for Sweeper<H> {
         self.total.add(new, Relaxed);
 
         let cqs = members.cqs.values();
-        let wishes = cqs.filter_map(|cq| cq.with_handler(|cq| cq.handler.sweep(new != 0)));
+        let wishes = cqs.filter_map(|cq| cq.with_handler(|cq| cq.sweep(new != 0)));
         members.delay = match wishes.max()? {
             // The device may fold later completions into a throttle event, until mana.ko has rung
             // the EQ's doorbell. This sweep may have come before that.
@@ -119,29 +129,35 @@ impl<H: Handler> WorkHandler for Sweeper<H> {
 }
 
 /// A completion vector. Clones share it, and the last one releases the EQ.
-pub struct Vector<H: Handler>(Arc<Work<Sweeper<H>>>);
+pub struct CompletionVector(Arc<Work<VectorInner>>);
 
-impl<H: Handler> Clone for Vector<H> {
+impl Clone for CompletionVector {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<H: Handler> Vector<H> {
+impl CompletionVector {
     /// A vector that sweeps on `queue`, and adds its throttle events to `total`.
-    pub fn new(eq: CompletionEq, queue: WorkQueue, total: Arc<Atomic<u64>>) -> Result<Self> {
-        let members = Members {
+    pub fn new(
+        eq: CompletionEq,
+        table: Arc<CqTable>,
+        queue: WorkQueue,
+        total: Arc<Atomic<u64>>,
+    ) -> Result<Self> {
+        let members = AttachedCqs {
             cqs: RBTree::new(),
             child: None,
             swept: 0,
             delay: SOON_MS,
         };
-        let sweeper = pin_init!(Sweeper::<H> {
-            members <- new_mutex!(members),
-            noticed: Atomic::new(0),
-            total,
-            eq,
-        });
+        let sweeper = pin_init!(VectorInner {
+                    members <- new_mutex!(members),
+                    noticed: Atomic::new(0),
+                    total,
+                    eq,
+        table,
+                });
         let class = (c"mana_rdma CQ sweep", static_lock_class!());
         Arc::pin_init(Work::new(queue, class, sweeper), GFP_KERNEL).map(Self)
     }
@@ -154,20 +170,18 @@ impl<H: Handler> Vector<H> {
     /// Sends the events of CQ `id` to `handler`, until the result is dropped.
     ///
     /// The errors are those of [`CqTable::install`].
-    pub fn attach(
-        &self,
-        table: &Arc<CqTable<Member<H>>>,
-        id: CqId,
-        handler: H,
-    ) -> Result<Attached<H>> {
+    pub fn attach(&self, id: CqId, handler: Option<KBox<dyn CqHandler>>) -> Result<AttachedCq> {
         let (vector, node) = (self.clone(), RBTreeNodeReservation::new(GFP_KERNEL)?);
-        let installed = table.install(id, Member { vector, handler })?;
+        let installed = self
+            .0
+            .table
+            .install(id, VectorCallback { vector, handler })?;
         let members = &mut *self.0.members.lock();
         members.cqs.insert(node.into_node(id, installed));
         if members.child.is_none() {
             self.0.choose_child(members);
         }
-        Ok(Attached {
+        Ok(AttachedCq {
             vector: self.clone(),
             id,
         })
@@ -175,19 +189,19 @@ impl<H: Handler> Vector<H> {
 }
 
 /// A CQ's place in a vector. Once it is dropped the handler is not running, and will not.
-pub struct Attached<H: Handler> {
-    vector: Vector<H>,
+pub struct AttachedCq {
+    vector: CompletionVector,
     id: CqId,
 }
 
-impl<H: Handler> Attached<H> {
+impl AttachedCq {
     /// The CQ that it is for.
     pub fn id(&self) -> CqId {
         self.id
     }
 }
 
-impl<H: Handler> Drop for Attached<H> {
+impl Drop for AttachedCq {
     fn drop(&mut self) {
         let sweeper = &self.vector.0;
         let mut members = sweeper.members.lock();

@@ -8,7 +8,7 @@
 
 use crate::qp::Queues;
 use core::mem;
-use gdma::{doorbell::KernelDoorbells, memory::DmaMemory};
+use gdma::{doorbell::KernelDoorbells, memory::DmaMemory, vector::CqHandler};
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
@@ -23,6 +23,7 @@ use mana_hw::{
     id::{CqId, QueueGroup},
     moderation::Moderation,
     queues::Sides,
+    wakeup::Recheck,
 };
 use rdma::{
     alarm::{Alarm, Sleeper},
@@ -119,6 +120,25 @@ impl Sleeper for Shared {
 #[derive(Clone)]
 pub(crate) struct KernelCq(Arc<Alarm<Shared>>);
 
+impl CqHandler for KernelCq {
+    fn interrupt(&mut self) {
+        // The timer may have answered the consumer's request already.
+        let notify = mem::take(&mut self.0.state.lock().armed);
+        if notify {
+            self.0.events.completion();
+        }
+    }
+
+    /// Makes up for an event that the device may have replaced with a throttle event.
+    fn sweep(&mut self, _throttled: bool) -> Recheck {
+        let state = self.0.state.lock();
+        if !state.holding {
+            self.0.notify(state);
+        }
+        Recheck::Never
+    }
+}
+
 impl KernelCq {
     pub(super) fn new(
         memory: DmaMemory,
@@ -147,23 +167,6 @@ impl KernelCq {
 
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
-    }
-
-    /// Handles the device's event.
-    pub(super) fn interrupt(&self) {
-        // The timer may have answered the consumer's request already.
-        let notify = mem::take(&mut self.0.state.lock().armed);
-        if notify {
-            self.0.events.completion();
-        }
-    }
-
-    /// Makes up for an event that the device may have replaced with a throttle event.
-    pub(super) fn sweep(&self) {
-        let state = self.0.state.lock();
-        if !state.holding {
-            self.0.notify(state);
-        }
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 //! The completion events of a program's CQ. [`mana_hw::wakeup`] decides those that the driver
 //! raises after a throttle event.
 
+use gdma::vector::CqHandler;
 use kernel::{
     prelude::*,
     sync::Arc,
@@ -65,14 +66,16 @@ impl Notifier {
             cq: cq.clone(),
         }
     }
+}
 
-    pub(super) fn interrupt(&mut self) {
+impl CqHandler for Notifier {
+    fn interrupt(&mut self) {
         self.wakeups
             .device_event(self.cq.newest(), self.cq.now_ms());
         self.cq.events.completion();
     }
 
-    pub(super) fn sweep(&mut self, throttled: bool) -> Recheck {
+    fn sweep(&mut self, throttled: bool) -> Recheck {
         let cq = &self.cq;
         let (is_due, recheck) = self.wakeups.check(|| cq.newest(), throttled, cq.now_ms());
         if is_due {

@@ -11,7 +11,7 @@ use crate::{
 };
 use gdma::{
     object::FirmwareObject,
-    vector::{Attached, Vector},
+    vector::{AttachedCq, CompletionVector},
     vport::{self, Vport},
 };
 use kernel::{
@@ -31,7 +31,7 @@ use rdma::{
 
 struct Claim {
     vport: Arc<Vport>,
-    vectors: KVec<Vector<Listener>>,
+    vectors: KVec<CompletionVector>,
     port: u32,
     users: u32,
     /// A port has one steering table, and so one RSS QP at most.
@@ -44,7 +44,12 @@ impl Claim {
         let (vport, eqs) = Vport::new(&mana.gdma, port, pd_number, doorbell)?;
         let mut vectors = KVec::new();
         for eq in eqs {
-            let vector = Vector::new(eq, SweepQueue::system(), mana.throttles.clone())?;
+            let vector = CompletionVector::new(
+                eq,
+                mana.cq_table.clone(),
+                SweepQueue::system(),
+                mana.throttles.clone(),
+            )?;
             vectors.push(vector, GFP_KERNEL)?;
         }
         Ok(Self {
@@ -105,7 +110,7 @@ impl PortUse {
     }
 
     /// ethtool can leave a port with fewer EQs than the device has completion vectors.
-    fn vector(&self, number: u32) -> Result<Vector<Listener>> {
+    fn vector(&self, number: u32) -> Result<CompletionVector> {
         let claim = self.claim.lock();
         let vectors = &claim.as_ref().ok_or(ENODEV)?.vectors;
         let index = (number as usize).checked_rem(vectors.len()).ok_or(ENODEV)?;
@@ -125,7 +130,7 @@ impl Drop for PortUse {
 
 /// A work queue and its completion queue, made of two borrowed rings.
 struct WorkQueue {
-    listener: Option<Attached<Listener>>,
+    listener: Option<AttachedCq>,
     object: FirmwareObject<DestroyWq, [Option<Umem>; 2]>,
     loans: [Loan; 2],
     id: QueueId,
