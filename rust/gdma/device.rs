@@ -67,16 +67,29 @@ unsafe impl Send for Gdma {}
 // SAFETY: mana.ko does its own locking, and the fields that are read here do not change.
 unsafe impl Sync for Gdma {}
 
+/// Returns the `gdma_dev` behind `device`, or `None` if mana.ko did not register the device.
+fn gdma_dev_of(device: &auxiliary::Device<Bound>) -> Option<*mut bindings::gdma_dev> {
+    // CAST: `auxiliary::Device` is a transparent wrapper of `struct auxiliary_device`.
+    let raw = core::ptr::from_ref(device).cast::<kernel::bindings::auxiliary_device>();
+    // SAFETY: `raw` comes from a reference, and the field does not change while the device is
+    // registered.
+    let is_from_rust = unsafe { !(*raw).registration_data_rust.is_null() };
+    // C code gets its module's name as the prefix of a device's name. Rust code may choose any.
+    if is_from_rust || !device.as_ref().name().to_bytes().starts_with(b"mana.") {
+        return None;
+    }
+    // SAFETY: mana.ko registered the device, as checked above. It embeds each of its auxiliary
+    // devices at the start of a `mana_adev`.
+    Some(unsafe { (*raw.cast::<bindings::mana_adev>()).mdev })
+}
+
 impl Gdma {
     /// Takes up `device` during its probe.
     pub fn new(device: &auxiliary::Device<Bound>) -> Result<Arc<Self>> {
-        // The bus starts a device's name with that of the module that made it.
-        if !device.as_ref().name().to_bytes().starts_with(b"mana.") || !ModuleState::exists() {
+        if !ModuleState::exists() {
             return Err(ENODEV);
         }
-        // SAFETY: mana.ko puts each auxiliary device at the start of a `mana_adev`, and the
-        // kernel's `Device` is a transparent wrapper.
-        let raw = unsafe { (*core::ptr::from_ref(device).cast::<bindings::mana_adev>()).mdev };
+        let raw = gdma_dev_of(device).ok_or(ENODEV)?;
         let release = pin_init!(Release {
             done <- Completion::new(),
             is_awaited: AtomicFlag::new(false),
