@@ -15,6 +15,7 @@ from .cache import PROJECT, Command, Failure, cached, key, step
 SERIES = "7.3"
 FLAVOUR = "cloud-amd64"
 JOBS = f"-j{len(os.sched_getaffinity(0))}"
+METADATA_SCRIPTS = [PROJECT / "scripts/rebuild-metadata", PROJECT / "scripts/metadata.mk"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,23 +74,26 @@ def _make(build: Path, *arguments: str) -> Command:
 
 @functools.cache
 def stock() -> Kernel:
-    """Debian's binaries, with the Rust metadata that its headers lack rebuilt from source."""
+    """Debian's binaries and headers. The Rust metadata is rebuilt as on a user's machine."""
     packages = _packages()
     release = (packages / "release").read_text()
-    headers = packages / f"usr/src/linux-headers-{release}"
-    flags = (f"KERNELRELEASE={release}",)
 
-    def prepare(build: Path) -> None:
-        shutil.copy(headers / ".config", build)
+    def prepare(tree: Path) -> None:
+        # The headers have relative links into linux-kbuild, so both must be under one /usr.
+        unpacked, headers = tree / "packages", f"usr/src/linux-headers-{release}"
+        shutil.copytree(packages / headers, unpacked / headers, symlinks=True)
+        kbuild = f"linux-kbuild-{release.removesuffix(f'-{FLAVOUR}')}"
+        Suite(f"{root.SUITE}-backports").unpack([kbuild], unpacked)
+        (tree / "source").symlink_to(root.inner(source()))
+        command: Command = ["scripts/rebuild-metadata", root.inner(unpacked / headers)]
         step(
-            "Rebuilding the stock kernel's Rust metadata",
-            _make(build, *flags, "olddefconfig", "modules_prepare"),
+            "Rebuilding the stock kernel's Rust metadata", root.enter([*command, root.inner(tree)])
         )
-        shutil.copy(headers / "Module.symvers", build)
+        shutil.rmtree(unpacked)
 
-    build = cached(f"stock-{release}", prepare)
+    tree = cached(f"kdir-{release}-{key(*map(Path.read_text, METADATA_SCRIPTS))}", prepare)
     image = packages / f"usr/lib/modules/{release}/vmlinuz.unsigned"
-    return Kernel("stock", release, image, packages / "usr/lib/modules", build, flags)
+    return Kernel("stock", release, image, packages / "usr/lib/modules", tree / "build", ())
 
 
 def _settings(config: Path) -> set[str]:

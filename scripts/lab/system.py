@@ -90,7 +90,7 @@ class System:
 
     def _metadata(self) -> Path:
         """The Rust metadata takes minutes to rebuild, so the copies of a system share it."""
-        scripts = [PROJECT / "scripts" / name for name in ("prepare-kdir", "metadata.mk")]
+        scripts = [PROJECT / "scripts/prepare-kdir", *kernels.METADATA_SCRIPTS]
         name = f"metadata-{key(self.path.name, *map(Path.read_text, scripts))}"
         return cached(name, lambda _: None)
 
