@@ -58,7 +58,7 @@ def guest_programs() -> None:
 
 @functools.cache
 def test_modules(kernel: Kernel) -> None:
-    for file in sorted(PROJECT.glob("tests/**/Kbuild")):
+    for file in sorted(PROJECT.glob("tests/fixtures/modules/*/Kbuild")):
         source = file.parent.relative_to(PROJECT)
         output = BUILD / f"test-modules-{kernel.name}" / source.name
         command = kbuild(kernel, root.SRC / source, output)

@@ -1,0 +1,269 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The kernel's own NVMe/RDMA, NFS/RDMA and RDS, set up by the commands of docs/consumers.md."""
+
+import contextlib
+import json
+import random
+import shutil
+import time
+from collections.abc import Iterator
+
+import pytest
+
+from lab.consumers import NVME_DISK, counted, follow, nvme_disk, wait_until
+from lab.guest import Guest
+from support.load import Ledger, await_controller, await_progress, export_disk, link_down
+from support.outages import WAYS
+from support.state import await_gids, settings
+from support.traffic import pingpong, rping
+
+RUST_RXE, RXE_RUST, RXE = (
+    pytest.param(sides, marks=pytest.mark.stress) for sides in ("rust-rxe", "rxe-rust", "rxe")
+)
+
+FIO = (
+    f"fio --output-format=json --filename={NVME_DISK} --direct=1 --ioengine=libaio --iodepth=32 "
+    "--rw=randwrite --verify=crc32c --verify_fatal=1 --verify_state_save=0"
+)
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module", autouse=True)
+def new_vms(shared_rigs: dict, request: pytest.FixtureRequest) -> None:
+    """Bulk I/O starts on VMs that met no injected fault, and shares the host with no idle ones."""
+    while shared_rigs:
+        shared_rigs.popitem()[1].close(request.session)
+
+
+def client_and_server(boot, sides: str) -> list[Guest]:
+    """Both pairings with Soft-RoCE share two VMs."""
+    if sides == "rxe-rust":
+        return boot("rust", "rxe")[::-1]
+    return boot(*sides.split("-"))
+
+
+def with_model(*guests: Guest) -> Guest:
+    return next(guest for guest in guests if guest.machine.model)
+
+
+def verified_bytes(output: str) -> list[int]:
+    jobs = json.loads(output[output.index("{") :])["jobs"]
+    assert [job["error"] for job in jobs] == [0] * len(jobs)
+    return [job["read"]["io_bytes"] for job in jobs]
+
+
+def verify_disk(host: Guest, sizes: dict[str, int]) -> None:
+    """Writes and reads back so many MiB, for each range of block sizes."""
+    jobs = [
+        f"--name={blocks} --stonewall --bsrange={blocks} --size={size}m --randseed={seed}"
+        for seed, (blocks, size) in enumerate(sizes.items())
+    ]
+    output = host.run(" ".join([FIO, *jobs]), timeout=300)
+    for verified, size in zip(verified_bytes(output), sizes.values(), strict=True):
+        assert verified > size * MIB // 2
+
+
+def completed_io(host: Guest) -> int:
+    statistics = host.run("cat /sys/block/nvme0n1/stat").split()
+    return int(statistics[0]) + int(statistics[4])
+
+
+def await_more_io(host: Guest) -> None:
+    stat = "read -ra stat </sys/block/nvme0n1/stat"
+    wait_until(host, f"{stat} && ((stat[0] + stat[4] > {completed_io(host) + 256}))")
+
+
+@contextlib.contextmanager
+def port_withdrawn(target: Guest) -> Iterator[None]:
+    port = "cd /sys/kernel/config/nvmet/ports/1/subsystems"
+    target.run(f"{port} && rm demo")
+    yield
+    target.run(f"{port} && ln -s ../../../subsystems/demo .")
+
+
+def interrupt_io(host: Guest, outage: contextlib.AbstractContextManager) -> None:
+    """Resets the controller, then has it reconnect after an outage, all under verified I/O."""
+    fio = host.start(
+        f"exec {FIO} --name=load --bsrange=4k-32k --size=16m --verify_backlog=64 --loops=10000"
+    )
+    await_more_io(host)
+    host.run("nvme reset /dev/nvme0")
+    await_more_io(host)
+
+    with outage:
+        await_controller(host, "connecting")
+    await_controller(host, "live")
+    await_more_io(host)
+
+    assert fio.status is None, fio.output
+    fio.kill(2)
+    assert verified_bytes(fio.wait(check=False))[0] > 0
+
+
+@pytest.mark.parametrize("sides", ["rust-rust", RUST_RXE, RXE_RUST])
+def test_nvme(boot, sides):
+    host, target = client_and_server(boot, sides)
+    with nvme_disk(host, target):
+        assert host.run("cat /sys/block/nvme0n1/queue/max_hw_sectors_kb").strip() == "1024"
+        verify_disk(host, {"4k-4k": 1, "8k-512k": 8, "1m-1m": 32})
+        interrupt_io(host, port_withdrawn(target))
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("role", ["host", "target"])
+def test_nvme_on_the_debug_kernel(boot, role):
+    """The link goes in place of the port, whose removal has a lock order of its own in nvmet."""
+    vm, peer = boot("rust", "rust", kernel="debug", stock_peer=True)
+    host, target = (vm, peer) if role == "host" else (peer, vm)
+    export_disk(target)
+    follow(host, "Connect to the disk", server=target.address)
+    wait_until(host, f"[ -b {NVME_DISK} ]")
+    verify_disk(host, {"4k-4k": 1, "8k-512k": 4, "1m-1m": 32})
+    interrupt_io(host, link_down(peer))
+    follow(host, "Disconnect from the disk")
+
+
+@pytest.mark.stress
+def test_bad_link(boot, seed):
+    """Both directions lose and reorder frames. The link flaps briefly, and then for too long."""
+    vm, peer = boot("rust", "rust", kernel="debug", stock_peer=True)
+    ledgers = Ledger(vm, peer), Ledger(peer, vm)
+    impaired = {"lose_percent": 2, "reorder_percent": 5, "seed": seed + 1, "min_ack_timeout_ms": 50}
+    for ledger in ledgers:
+        export_disk(ledger.target)
+        ledger.connect()
+        ledger.start()
+    with settings(vm, **impaired), settings(peer, **impaired), counted(vm) as moved:
+        for seconds in (0, 0, 0.1, 0.3, 1):
+            with link_down(vm):
+                time.sleep(seconds)
+            for ledger in ledgers:
+                await_progress(ledger.job, dots=5)
+    assert min(moved["frames_lost"], moved["frames_reordered"], moved["retransmits"]) > 10
+    with link_down(vm):
+        for ledger in ledgers:
+            await_controller(ledger.host, "connecting")
+    for ledger in ledgers:
+        await_progress(ledger.job, dots=5)
+        ledger.stop()
+        ledger.verify()
+        ledger.disconnect()
+
+
+def start_nfs_server(server: Guest) -> None:
+    """What systemd does for nfs-kernel-server. nfsdcld spares the wait for earlier clients."""
+    server.run(
+        "set -e; modprobe nfsd; mount -t nfsd nfsd /proc/fs/nfsd; "
+        "mkdir -p /run/rpc_pipefs /tmp/export; mount -t rpc_pipefs rpc_pipefs /run/rpc_pipefs"
+    )
+    server.start("exec nfsdcld --foreground --pipefsdir /run/rpc_pipefs --storagedir /tmp/nfsdcld")
+    server.start("exec rpc.mountd --foreground --no-nfs-version 2 --no-nfs-version 3")
+    wait_until(server, "[ -e /tmp/nfsdcld/main.sqlite ]")
+    server.run("rpc.nfsd --no-nfs-version 3 2")
+
+
+def stop_nfs_server(server: Guest) -> None:
+    server.run("exportfs -ua && rpc.nfsd 0")
+    server.end_jobs()
+    server.run("umount /proc/fs/nfsd /run/rpc_pipefs && rm -r /tmp/export /tmp/nfsdcld")
+
+
+def verify_nfs(client: Guest, server: Guest, largest: int) -> None:
+    sizes = [1, 1023, 4096, 4097, 65537, MIB, MIB + 1, largest]
+    share = client.machine.link.share / "nfs"
+    share.mkdir()
+    for size in sizes:
+        (share / str(size)).write_bytes(random.Random(size).randbytes(size))
+
+    start_nfs_server(server)
+    follow(server, "Export a directory", client=client.address, directory="/tmp/export")
+    follow(client, "Mount the directory", server=server.address)
+    assert "proto=rdma" in client.run("grep /srv/demo /proc/mounts")
+    with counted(with_model(client, server)) as moved:
+        client.run("cp /share/nfs/* /srv/demo && umount /srv/demo", timeout=300)
+        server.run("diff -r /share/nfs /tmp/export")
+        # A new mount has nothing in its cache.
+        follow(client, "Mount the directory", server=server.address)
+        client.run("diff -r /share/nfs /srv/demo && umount /srv/demo", timeout=300)
+    assert min(moved["tx_packets"], moved["rx_packets"]) > sum(sizes) // 4096
+    stop_nfs_server(server)
+    shutil.rmtree(share)
+
+
+@pytest.mark.parametrize("sides", ["rust-rust", RUST_RXE, RXE_RUST])
+def test_nfs(boot, sides):
+    verify_nfs(*client_and_server(boot, sides), largest=64 * MIB)
+
+
+@pytest.mark.parametrize("setting", ["harsh", pytest.param("throttle", marks=pytest.mark.stress)])
+def test_unkind_device(boot, setting):
+    """The programs run alone, and then on EQs that NVMe keeps throttled."""
+    options = {"rdma_core": "latest", "fresh": True, "model_options": ("--set", f"{setting}=1")}
+    client, server = boot("rust", "rust", **options)
+
+    def run_programs() -> None:
+        rping(client, server)
+        pingpong(client, server, options="-e")
+
+    run_programs()
+    with nvme_disk(client, server):
+        verify_disk(client, {"4k-4k": 1, "8k-512k": 4, "1m-1m": 32})
+        ledger = Ledger(client, server)
+        ledger.start()
+        run_programs()
+        ledger.stop()
+        ledger.verify()
+    verify_nfs(client, server, largest=4 * MIB)
+    assert min(vm.model("counters")["throttled"] for vm in (client, server)) > 100
+
+
+@pytest.mark.stress
+def test_nfs_outlives_the_device(boot):
+    client, server = boot("rust", "rust", fresh=True)
+    start_nfs_server(server)
+    follow(server, "Export a directory", client=client.address, directory="/tmp/export")
+    follow(client, "Mount the directory", server=server.address)
+    copier = client.start(
+        """set -e
+        while head -c 1M /dev/urandom >/tmp/data; do
+            dd if=/tmp/data of=/srv/demo/data bs=256k oflag=direct status=none
+            dd if=/srv/demo/data bs=256k iflag=direct status=none | cmp - /tmp/data
+            printf .
+        done"""
+    )
+    await_progress(copier)
+    for vm, way in (client, "rmmod"), (server, "suspend"), (client, "forget"):
+        start = time.monotonic()
+        with WAYS[way](vm):
+            # After "forget" the disconnect request is lost. ib_cm would retry it for over a minute.
+            assert time.monotonic() - start < 15
+        await_progress(copier, dots=2)
+
+
+@pytest.mark.parametrize("peer", ["rust", RXE])
+def test_rds(boot, peer):
+    # RDS keeps its connections until it is unloaded, which can crash Linux 7.3 on any provider.
+    guests = boot("rust", peer, fresh=True)
+    for guest in guests:
+        follow(guest, "Load the transport")
+        guest.start(f"exec rds-echo {guest.address}").expect("listening")
+    for client, server in (guests, guests[::-1]):
+        with counted(guests[0]) as moved:
+            output = client.run(f"rds-echo {client.address} {server.address}")
+        assert output == "98 datagrams and 7 regions verified\n"
+        assert moved["rx_packets"] > 98
+
+
+@pytest.mark.stress
+def test_rds_outlives_the_device(boot):
+    client, server = guests = boot("rust", "rust", fresh=True)
+    for guest in guests:
+        follow(guest, "Load the transport")
+    server.start(f"exec rds-echo {server.address}").expect("listening")
+    exchange = f"rds-echo {client.address} {server.address}"
+    expected = client.run(exchange)
+    for guest in guests:
+        with WAYS["unbind"](guest):
+            assert guest.run("ls /sys/class/infiniband") == "manae_0\n"
+        await_gids(guest)
+        assert client.run(exchange) == expected

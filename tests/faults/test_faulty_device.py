@@ -1,0 +1,120 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The device reports false CQEs and events. The cases in verbs_test/faults.c check the outcome."""
+
+import errno
+import struct
+
+import pytest
+
+from lab.consumers import measure, pass_cases
+from support.audit import EXACTING, Audit
+from support.load import Ledger, await_controller, await_progress, export_disk
+from support.state import KernelLog, opened, settings, until
+from support.uverbs import refused
+from support.wire import COMPLETION_EVENT
+
+
+def make_noise(vm, seeds: range) -> None:
+    """A driver that believes such CQEs takes back slots that the model has not worked on."""
+    known = len(vm.model("violations")["tolerated"])
+    vm.model("stall")
+    vm.model("tolerate on")
+    cases = [f"{kind}_made_up_cqes={seed}" for seed in seeds for kind in ("rc", "ud")]
+    figures = pass_cases(vm, *cases, timeout=600)
+    vm.model("tolerate off")
+    vm.model("resume")
+    assert all(text.startswith("doorbell") for text in vm.model("violations")["tolerated"][known:])
+    assert sum(figure["successes"] for figure in figures.values()) > len(cases)
+
+
+def test_sample(boot, seed):
+    (vm,) = boot("rust", **EXACTING)
+    make_noise(vm, range(seed, seed + 1))
+
+
+@pytest.mark.stress
+def test_noise(boot, seed):
+    (vm,) = boot("rust", kernel="debug")
+    audit = Audit(vm)
+    make_noise(vm, range(100 * seed, 100 * seed + 15))
+    pass_cases(vm, "rc_send_sizes", "ud_send_sizes")
+    assert audit.stop_and_check() == 0
+
+
+@pytest.mark.parametrize("kind", ["ud", "rc"])
+def test_cq_overrun(boot, kind):
+    (vm,) = boot("rust", **EXACTING)
+    with opened(vm) as process:
+        following = process.cq().id + 1
+    assert pass_cases(vm, f"{kind}_cq_overrun={following}")
+
+
+def test_overrun_of_a_pooled_cq(boot):
+    """ib_core gives the same CQ to the host's next connection."""
+    (vm,) = boot("rust", **EXACTING)
+    audit, ledger = Audit(vm), Ledger(vm, vm)
+    export_disk(vm)
+    ledger.connect()
+    ledger.start()
+    log = KernelLog(vm)
+    pooled = {qp["send_cq"] for qp in vm.model("qps")["qps"] if qp["type"] == "RC"}
+    for cq in vm.model("cqs")["cqs"]:
+        if cq["id"] in pooled:
+            # The driver may be reading, so one lap is not enough.
+            vm.model(f"cqe {cq['id']} 0 rq 00 {3 * cq['entries']}")
+    until(lambda: "starting error recovery" in log.read(), seconds=10)
+    await_controller(vm, "live")
+    await_progress(ledger.job, dots=8)
+    ledger.stop()
+    ledger.disconnect()
+    ledger.connect()
+    ledger.verify()
+    ledger.disconnect()
+    assert audit.stop_and_check() == 0
+
+
+@pytest.mark.parametrize("kind", ["ud", "rc"])
+def test_no_flush_before_the_qp_has_stopped(boot, kind):
+    (vm,) = boot("rust", **EXACTING)
+    cases = ["error_move_refused", "error_move_and_reset_refused", "fatal_event_of_running_qp"]
+    with settings(vm, runs_after_fatal_event=1):
+        assert len(pass_cases(vm, *(f"{kind}_{case}" for case in cases))) == len(cases)
+
+
+def test_busy_cq_does_not_hold_a_flush_up(boot):
+    """The flush comes right behind the 128 entries that were waiting, and the error CQE."""
+    (vm,) = boot("rust", **EXACTING)
+    assert 128 < measure(vm, "ud_flush_on_busy_cq")["polls"] <= 130
+
+
+def test_no_event_for_an_object_whose_create_fails(boot):
+    """Events for the next id stream in, so that some fall between firmware's reply and the copy.
+
+    The ioctl method that rdma-core uses leaves them queued, where the older command frees them.
+    """
+    (vm,) = boot("rust", kernel="debug")
+
+    def is_streaming() -> bool:
+        return any(eq["unread"] for eq in vm.model("eqs")["eqs"] if eq["rdma"])
+
+    with settings(vm, reuse_ids=1), opened(vm) as process:
+        channel, cq = process.call("create_comp_channel").fd, process.cq()
+        (eq,) = (each["eq"] for each in vm.model("cqs")["cqs"] if each["id"] == cq.id)
+        cq.destroy()
+        request = {"cqe": 64, "comp_channel": channel, "udata": struct.pack("<Q8x", cq.ring)}
+        for turn in range(60):
+            process.call("run_on", cpu=turn % 2)
+            if not is_streaming():
+                vm.model(f"event {eq} {COMPLETION_EVENT} {struct.pack('<I', cq.id).hex()} 1000")
+            with refused(errno.EFAULT):
+                process.call("create_cq_method", out=8, unwritable="driver", **request)
+        until(lambda: not is_streaming())
+        assert process.cq().id == cq.id
+        with refused(errno.ETIMEDOUT):
+            process.event(channel, ms=10)
+
+
+def test_fatal_event_flushes_a_kernel_qp(boot):
+    (vm,) = boot("rust", **EXACTING)
+    cases = {"ud_fatal_event_flushes", "rc_fatal_event_flushes"}
+    assert pass_cases(vm, *cases).keys() == cases

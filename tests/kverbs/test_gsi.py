@@ -1,0 +1,254 @@
+# SPDX-License-Identifier: GPL-2.0
+"""rdma_cm outlives a fault of QP1, and works with the limits that firmware reports."""
+
+import contextlib
+import json
+import re
+import time
+from collections.abc import Iterator
+
+import pytest
+
+from lab.consumers import counted
+from lab.guest import Guest
+from support.audit import EXACTING, Audit
+from support.load import Ledger, await_progress, export_disk
+from support.state import (
+    KernelLog,
+    await_gids,
+    commands,
+    driver_counter,
+    objects,
+    opened,
+    reload_driver,
+    settings,
+    until,
+)
+from support.uverbs import ERR
+from support.work import rc_pair
+
+RESTARTS = "gsi_qp_restarts"
+OTHER = "192.0.2.77"
+LARGEST = (1 << 32) - 1
+
+
+def gsi_qps(vm: Guest) -> list[dict]:
+    return [qp for qp in vm.model("qps")["qps"] if qp["type"] == "GSI"]
+
+
+def overrun(vm: Guest) -> str:
+    (cq,) = (cq for cq in vm.model("cqs")["cqs"] if cq["id"] == gsi_qps(vm)[0]["recv_cq"])
+    return f"cqe {cq['id']} 0 rq 00 {cq['entries'] + 1}"
+
+
+FAULTS = {
+    "send": lambda _: "qp-error 1 0x214 sq",
+    "receive": lambda _: "qp-error 1 0x102 rq",
+    "fatal": lambda _: "qp-fatal 1",
+    "oversized": lambda _: "datagram 257",
+    "overrun": overrun,
+}
+
+
+def connect(vm: Guest, address: str = "", seconds: float = 10) -> None:
+    """Makes a new connection, which takes a message each way through QP1."""
+    rping = f"rping -a {address or vm.address} -C 2 -V"
+    server = vm.start(f"exec {rping} -s")
+    vm.run("wait-listening rdma 7174")
+    vm.run(f"{rping} -c", timeout=seconds)
+    server.wait()
+
+
+def lines(log: KernelLog) -> list[str]:
+    """All that the driver, mana.ko and ib_core have logged."""
+    return re.findall(r"^(?:mana|infiniband).*", log.read(), re.MULTILINE)
+
+
+@contextlib.contextmanager
+def undisturbed_io(vm: Guest) -> Iterator[None]:
+    export_disk(vm)
+    ledger = Ledger(vm, vm)
+    ledger.connect()
+    ledger.start()
+    log = KernelLog(vm)
+    yield
+    await_progress(ledger.job, dots=2)
+    ledger.stop()
+    ledger.verify()
+    assert "nvme" not in log.read()
+    ledger.disconnect()
+
+
+def test_each_fault(boot):
+    (vm,) = boot("rust", rdma_core="latest", fresh=True)
+    with undisturbed_io(vm):
+        for name, fault in FAULTS.items():
+            log, restarts = KernelLog(vm), driver_counter(vm, RESTARTS)
+            vm.model(fault(vm))
+            connect(vm)
+            (line,) = lines(log)
+            assert "port 1: restarting the GSI QP" in line, name
+            assert driver_counter(vm, RESTARTS) == restarts + 1
+
+        # Each finds a QP to stop, or arrives while that restarts.
+        restarts, start, log = driver_counter(vm, RESTARTS), time.monotonic(), KernelLog(vm)
+        for _ in range(1000):
+            vm.model("datagram 257")
+            time.sleep(0.003)
+        connect(vm)
+        seconds = time.monotonic() - start
+        assert 3 < driver_counter(vm, RESTARTS) - restarts <= 10 * seconds + 1
+        assert len(lines(log)) <= 10 * (seconds / 5 + 1)
+
+
+def test_requests_move_to_the_new_qp(boot):
+    """A request that the stalled device has not sent goes out at once, without ib_cm's retry."""
+    (vm,) = boot("rust", rdma_core="latest", **EXACTING)
+    audit = Audit(vm)
+    with settings(vm, reset_rewinds_ud=0, runs_after_fatal_event=1, reuse_ids=1):
+        connect(vm, seconds=60)
+        posted, receives = (gsi_qps(vm)[0][name] for name in ("sq_tail", "rq_tail"))
+        vm.model("stall")
+        client = vm.start(f"rping -c -a {vm.address} -C 1")
+        until(lambda: gsi_qps(vm)[0]["sq_tail"] > posted, seconds=60)
+        vm.model("qp-fatal 1")
+        until(lambda: [qp for qp in gsi_qps(vm) if 0 < qp["sq_tail"] < posted])
+        assert 0 < gsi_qps(vm)[0]["rq_tail"] < receives
+        vm.model("resume")
+        assert "REJECTED" in client.wait(check=False)
+        connect(vm, seconds=60)
+    assert audit.stop_and_check() == 0
+
+
+@pytest.mark.stress
+def test_restart_is_repeated_until_it_works(boot):
+    (vm,) = boot("rust", rdma_core="latest", **EXACTING)
+    audit = Audit(vm)
+    commands(vm)
+    vm.model("qp-fatal 1")
+    until(lambda: driver_counter(vm, RESTARTS) == 1)
+    steps = [name for name in commands(vm) if not name.startswith("QUERY")]
+    for nth in range(1, len(steps) + 1):
+        vm.model(f"fault any {nth} refuse")
+        vm.model("qp-error 1 0x102 rq")
+        until(lambda: [qp for qp in gsi_qps(vm) if qp["state"] == "RTS" and qp["rq_tail"]])
+        assert vm.model("fault clear") == {"pending": 0}
+        connect(vm, seconds=60)
+    audit.stop_and_check()
+
+
+def test_source_address_is_deleted_while_ib_cm_retransmits(boot):
+    (vm,) = boot("rust", rdma_core="latest", fresh=True)
+    count, nobody = objects(vm)["gid"], "192.0.2.99"
+    vm.run(
+        f"ip address add {OTHER}/24 dev eth0 && "
+        f"ip neighbour add {nobody} lladdr 02:00:00:00:00:99 dev eth0"
+    )
+    until(lambda: objects(vm)["gid"] > count)
+    with undisturbed_io(vm):
+        sent, log = gsi_qps(vm)[0]["sq_tail"], KernelLog(vm)
+        client = vm.start(f"rping -c -I {OTHER} -a {nobody} -C 1")
+        until(lambda: gsi_qps(vm)[0]["sq_tail"] > sent)
+        vm.run(f"ip address del {OTHER}/24 dev eth0")
+        assert "UNREACHABLE" in client.wait(timeout=30, check=False)
+        connect(vm)
+        (line,) = lines(log)
+        assert "its source address was deleted" in line
+
+    # The address goes between the post and the device's turn.
+    vm.run(f"ip address add {OTHER}/24 dev eth0")
+    until(lambda: objects(vm)["gid"] > count)
+    sent, log = gsi_qps(vm)[0]["sq_tail"], KernelLog(vm)
+    vm.model("stall")
+    client = vm.start(f"rping -c -I {OTHER} -a {nobody} -C 1")
+    until(lambda: gsi_qps(vm)[0]["sq_tail"] > sent)
+    vm.run(f"ip address del {OTHER}/24 dev eth0")
+    until(lambda: objects(vm)["gid"] == count)
+    with counted(vm) as moved:
+        vm.model("resume")
+        assert "UNREACHABLE" in client.wait(timeout=30, check=False)
+        connect(vm)
+    restart, refusal = lines(log)
+    assert "after vendor error 0x214" in restart and "source address was deleted" in refusal
+    assert moved["unknown_sources"] == 1
+
+
+def test_late_reply_leaves_the_gsi_qp_alone(boot):
+    (vm,) = boot("rust", rdma_core="latest", **EXACTING)
+    audit, (before,) = Audit(vm), gsi_qps(vm)
+    with opened(vm) as process:
+        qp, _ = rc_pair(process, process.pd())
+        vm.model("timeout 20")
+        vm.model("fault SET_QP_STATE 1 late next")
+        with pytest.raises(TimeoutError):
+            process.modify(qp, qp_state=ERR)
+        # Unless the driver has sent a command by itself, this one gets the late reply.
+        with contextlib.suppress(TimeoutError):
+            process.modify(qp, qp_state=ERR)
+        vm.model("timeout 30000")
+    connect(vm, seconds=60)
+    assert gsi_qps(vm)[0]["sq_id"] == before["sq_id"]
+    audit.stop_and_check()
+
+
+def test_each_port_has_a_gsi_qp(boot):
+    (vm,) = boot("rust", rdma_core="latest", fresh=True, model_options=("--set", "ports=2"))
+    second, count = "198.51.100.1", objects(vm)["gid"]
+    vm.run(f"ip link set eth1 up && ip address add {second}/24 dev eth1")
+    until(lambda: objects(vm)["gid"] > count)
+    shown = json.loads(vm.run("rdma -j res show qp"))
+    assert [(qp["port"], qp["lqpn"]) for qp in shown if qp["type"] == "GSI"] == [(1, 1), (2, 1)]
+    connect(vm, second)
+
+    log = KernelLog(vm)
+    vm.model(f"qp-fatal {gsi_qps(vm)[1]['qpn']}")
+    connect(vm, second)
+    connect(vm)
+    (line,) = lines(log)
+    assert "port 2: restarting the GSI QP" in line
+
+    vm.model(f"set features {vm.model('settings')['features'] & ~(1 << 15)}")
+    reload_driver(vm)
+    assert len(gsi_qps(vm)) == 1
+    connect(vm)
+
+
+@contextlib.contextmanager
+def firmware_with(vm: Guest, **limits: int) -> Iterator[KernelLog]:
+    vm.use("none")
+    log = KernelLog(vm)
+    with settings(vm, **limits):
+        vm.run("use-driver rust")
+        await_gids(vm)
+        yield log
+        vm.use("none")
+
+
+def test_small_limits(boot):
+    (vm,) = boot("rust", rdma_core="latest")
+    with firmware_with(vm, max_qp_wr=64, max_send_sge=2, max_recv_sge=1):
+        # More messages than the queue has receives.
+        for _ in range(2):
+            vm.model("datagram 256 60")
+            connect(vm)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("max_send_sge", 1), ("max_recv_sge", 0), ("max_qp_wr", 15), ("max_pd", 0)]
+)
+def test_a_limit_that_is_too_small_is_named(boot, name, value):
+    (vm,) = boot("rust")
+    with firmware_with(vm, **{name: value}) as log:
+        (line,) = (line for line in lines(log) if "firmware features" not in line)
+        assert f"no rdma_cm: the firmware's {name} is {value}," in line
+
+
+def test_huge_limits(boot):
+    (vm,) = boot("rust", rdma_core="latest")
+    names = ["qp", "cq", "mr", "pd", "qp_wr", "send_sge", "recv_sge", "rd_atomic"]
+    with firmware_with(vm, **{f"max_{name}": LARGEST for name in names}):
+        values = re.findall(r"^\tmax_\w+:\s+(-?\d+)$", vm.run("ibv_devinfo -v"), re.MULTILINE)
+        assert len(values) > 20 and min(map(int, values)) == 0
+        connect(vm)
+        with undisturbed_io(vm):
+            pass

@@ -1,0 +1,166 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The device goes at a chosen bad moment. test_servicing.py has it go under load."""
+
+import errno
+import time
+
+import pytest
+
+from support.audit import EXACTING, Audit
+from support.load import Ledger, export_disk
+from support.state import (
+    KernelLog,
+    await_gids,
+    objects,
+    opened,
+    pinned_pages,
+    settings,
+    shell,
+    until,
+)
+from support.uverbs import DEVICE_FATAL, PAGE, Process, refused
+from support.work import SQ_DOORBELL, check_write, rc_pair
+from support.workloads import DEVICES, DRIVER, bind
+
+KERNELS = ["stock", pytest.param("debug", marks=pytest.mark.stress)]
+
+
+def check_device(vm) -> None:
+    await_gids(vm)
+    with opened(vm) as process:
+        pd = process.pd()
+        check_write(process, pd, rc_pair(process, pd)[0])
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_unbind_under_doorbells(boot, kernel):
+    (vm,) = boot("rust", kernel=kernel)
+    before, pinned, process = vm.model("objects"), pinned_pages(vm), Process(vm).open()
+    pd = process.pd()
+    qp, _ = rc_pair(process, pd)
+    check_write(process, pd, qp)
+
+    # The kernel destroys a process's queues before it takes the doorbell page away.
+    vm.model("tolerate on")
+    known, rung = len(vm.model("violations")["tolerated"]), vm.model("counters")["doorbells"]
+    doorbell = {"address": process.doorbells + SQ_DOORBELL, "value": qp.sq.tail << 32 | qp.sq.id}
+    process.send("store", **doorbell, repeat=1)
+    until(lambda: vm.model("counters")["doorbells"] > rung + 10)
+    bind(shell(vm), DEVICES["rdma"], "unbind")
+    assert (vm.model("objects")["rdma_total"], pinned_pages(vm)) == (0, pinned)
+    assert all("doorbell" in text for text in vm.model("violations")["tolerated"][known:])
+    vm.model("tolerate off")
+
+    process.send("store", **doorbell)
+    process.answer()
+    process.answer()
+    process.await_event(DEVICE_FATAL)
+    with refused(errno.EIO):
+        process.pd()
+    bind(shell(vm), DEVICES["rdma"])
+    process.close()
+    check_device(vm)
+    assert vm.model("objects") == before
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_servicing_while_connecting(boot, kernel):
+    """The stalled device completes no send of the GSI QP, whether posted before or meanwhile."""
+    (vm,) = boot("rust", kernel=kernel)
+    before = vm.model("objects")
+
+    def posted() -> int:
+        return sum(qp["sq_tail"] for qp in vm.model("qps")["qps"] if qp["type"] == "GSI")
+
+    vm.model("stall")
+    start = posted()
+    clients = vm.start(f"while :; do timeout 3 rping -c -a {vm.address} -C 1 & sleep 0.7; done")
+    until(lambda: posted() > start)
+    start = posted()
+    until(lambda: posted() > start)
+    vm.model("service suspend")
+    until(lambda: not objects(vm)["adapter"])
+    clients.kill()
+    clients.wait(check=False)
+    until(lambda: vm.model("objects")["rdma_total"] == 0)
+
+    vm.model("resume")
+    vm.model("service resume")
+    check_device(vm)
+    assert vm.model("objects") == before
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_reset_with_live_regions(boot, kernel):
+    """The pages stay pinned through the ten seconds that mana.ko waits before it starts again."""
+    (vm,) = boot("rust", kernel=kernel)
+    log, before, pinned = KernelLog(vm), vm.model("objects"), pinned_pages(vm)
+    with settings(vm, dma_after_reset_request=1):
+        process = Process(vm).open()
+        process.mr(process.pd(), 100 * PAGE)
+        vm.model("service reset")
+        process.await_event(DEVICE_FATAL)
+        process.close()
+        assert pinned_pages(vm) == pinned + 100
+        until(lambda: vm.model("objects") == before, seconds=90)
+    check_device(vm)
+    assert pinned_pages(vm) == pinned
+    assert "objects from quarantine" in log.read()
+
+
+@pytest.mark.parametrize("where", ["device", "network"])
+def test_first_nvme_connect_has_stalled(boot, where):
+    """Its connection request is never sent, or never answered. It holds a pooled CQ."""
+    (vm,) = boot("rust", **EXACTING)
+    audit, ledger = Audit(vm), Ledger(vm, vm)
+    export_disk(vm)
+    with settings(vm, lose_percent=100 * (where == "network")):
+        vm.model("stall" if where == "device" else "resume")
+        connecting = ledger.start_connecting()
+        until(lambda: any(qp["sq_tail"] for qp in vm.model("qps")["qps"]), seconds=60)
+        vm.model("service suspend")
+        until(lambda: vm.model("objects")["rdma_total"] == 0)
+    connecting.wait(check=False)
+    assert connecting.status != 0
+    vm.model("resume")
+    vm.model("service resume")
+    await_gids(vm)
+    assert audit.stop_and_check() == 0
+
+
+def test_signal_does_not_shorten_the_wait_for_nvme(boot):
+    (vm,) = boot("rust", **EXACTING)
+    audit, ledger = Audit(vm), Ledger(vm, vm)
+    export_disk(vm)
+    ledger.connect()
+    vm.model("timeout 30000")
+    vm.model("fault DESTROY_MR 1+ late 15")
+    fired = vm.model("counters")["faults_fired"]
+    unbind = vm.start(f"echo {DEVICES['rdma']} >{DRIVER}/unbind")
+    until(lambda: vm.model("counters")["faults_fired"] > fired)
+    unbind.kill()
+    unbind.wait(check=False)
+    until(lambda: vm.model("objects")["rdma_total"] == 0)
+    vm.model("fault clear")
+    assert ledger.has_controller()
+    ledger.disconnect()
+    assert audit.stop_and_check() == 0
+
+
+@pytest.mark.stress
+def test_thousand_qps_and_slow_firmware(boot, record_property):
+    """To stop each QP and then reset it would take 100 s. The destroys are not slowed."""
+    (vm,) = boot("rust", fresh=True)
+    vm.run("rmmod mana_rdma && insmod /run/modules/mana_rdma.ko removal_timeout=5")
+    await_gids(vm)
+    holder = vm.start("verbs-test mana_0 ud_hold_qps=1000")
+    until(lambda: [qp["state"] for qp in vm.model("qps")["qps"]].count("INIT") == 1000, 300)
+    vm.model("fault SET_QP_STATE 1+ late 50")
+    start = time.monotonic()
+    unbind = vm.start(f"echo {DEVICES['rdma']} >{DRIVER}/unbind")
+    until(lambda: objects(vm)["qp"] <= 1000, seconds=10)
+    assert time.monotonic() - start >= 5
+    unbind.wait(20)
+    record_property("seconds", time.monotonic() - start)
+    holder.wait()
+    assert vm.model("objects")["rdma_total"] == 0

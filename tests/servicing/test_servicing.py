@@ -1,0 +1,261 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The device goes and comes back, under user traffic, NVMe I/O and new connections."""
+
+import contextlib
+import errno
+import random
+import re
+import time
+from collections.abc import Iterator
+
+import pytest
+
+from lab.guest import Guest
+from support.audit import EXACTING, Audit
+from support.load import Ledger, await_controller, await_progress, export_disk
+from support.outages import WAYS
+from support.state import KernelLog, await_gids, commands, objects, pinned_pages, until
+from support.uverbs import DEVICE_FATAL, Process, refused
+from support.work import check_write, rc_pair
+
+
+@contextlib.contextmanager
+def late_doorbells(vm: Guest) -> Iterator[None]:
+    """The core destroys a process's queues before it takes the doorbell page away."""
+    known = len(vm.model("violations")["tolerated"])
+    vm.model("tolerate on")
+    yield
+    vm.model("tolerate off")
+    for text in vm.model("violations")["tolerated"][known:]:
+        assert text.startswith("doorbell") and int(text.split()[4].strip(",")) > 2, text
+
+
+class Load:
+    """The VM is host and target of NVMe, and runs programs, all through its own address."""
+
+    def __init__(self, vm: Guest) -> None:
+        # The core removes its newest client first. A host whose target has gone waits for its I/O.
+        export_disk(vm)
+        self.vm, self.ledger, self.bystander = vm, Ledger(vm, vm), Process(vm)
+        self.ledger.connect()
+
+    def survive(self, way: str) -> None:
+        """NVMe keeps its disk and reconnects by itself, so that no I/O fails."""
+        vm, ledger, bystander = self.vm, self.ledger, self.bystander.open()
+        pd = bystander.pd()
+        check_write(bystander, pd, rc_pair(bystander, pd)[0])
+        churn = vm.start(f"exec churn {vm.address}")
+        await_progress(churn)
+        ledger.start()
+        log = KernelLog(vm)
+        with late_doorbells(vm), WAYS[way](vm):
+            # It has not closed the device, and removal did not wait for that.
+            bystander.await_event(DEVICE_FATAL)
+            with refused(errno.EIO):
+                bystander.pd()
+            assert ledger.has_controller()
+        assert not re.search(r"I/O tag .* timeout", log.read())
+        await_gids(vm)
+        await_progress(churn)
+        churn.kill()
+        churn.wait(check=False)
+        bystander.close()
+        await_controller(vm, "live")
+        await_progress(ledger.job, dots=2)
+        ledger.stop()
+        ledger.verify()
+
+    def end(self) -> None:
+        self.vm.end_jobs()
+        self.ledger.disconnect()
+
+
+def test_sample(boot, seed):
+    (vm,) = boot("rust", **EXACTING)
+    audit, load = Audit(vm), Load(vm)
+    load.survive(random.Random(seed).choice(["suspend", "unbind", "remove", "rmmod"]))
+    load.end()
+    assert audit.stop_and_check() == 0
+
+
+@pytest.mark.stress
+def test_every_way(boot):
+    """A second VM uses the disk too. None of its I/O fails, whichever device goes."""
+    vm, peer = boot("rust", "rust", kernel="debug", stock_peer=True, fresh=True)
+    audit, load = Audit(vm), Load(vm)
+    remote = Ledger(peer, vm)
+    remote.connect()
+    remote.start()
+    for way in WAYS:
+        print(way)
+        load.survive(way)
+        await_controller(peer, "live")
+        await_progress(remote.job, dots=8)
+    with WAYS["rmmod"](peer):
+        assert remote.has_controller()
+    await_controller(peer, "live")
+    await_progress(remote.job, dots=8)
+    remote.stop()
+    remote.verify()
+    remote.disconnect()
+    load.end()
+    audit.stop_and_check()
+
+
+def test_idle_controller_is_kept(boot):
+    """The host's recovery takes seconds, as on a starved machine, and destroys no QP meanwhile."""
+    (vm,) = boot("rust", **EXACTING)
+    audit, ledger = Audit(vm), Ledger(vm, vm)
+    export_disk(vm)
+    ledger.connect()
+    vm.model("timeout 30000")
+    vm.model("fault DESTROY_MR 1+ late 100")
+    with WAYS["suspend"](vm):
+        vm.model("fault clear")
+        assert ledger.has_controller()
+    await_controller(vm, "live")
+    ledger.start()
+    ledger.stop()
+    ledger.verify()
+    ledger.disconnect()
+    assert audit.stop_and_check() == 0
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("starved", [False, True], ids=["idle-host", "starved-host"])
+def test_thirty_busy_controllers(boot, starved, record_property):
+    host, target = boot("rust", "rust", fresh=True)
+    ledgers = [Ledger(host, target, number) for number in range(30)]
+    export_disk(target, len(ledgers))
+    for ledger in ledgers:
+        ledger.connect()
+    for ledger in ledgers:
+        ledger.start()
+    # Real-time tasks leave the kernel's workers the twentieth of each CPU that Linux reserves.
+    spin = "exec chrt --fifo 1 taskset --cpu-list {} sh -c 'while :; do :; done'"
+    hogs = [host.start(spin.format(cpu)) for cpu in range(host.machine.options.cpus * starved)]
+    start = time.monotonic()
+    with WAYS["suspend"](host):
+        record_property("seconds", time.monotonic() - start)
+        for hog in hogs:
+            hog.kill()
+        assert len(host.run("ls /sys/class/nvme").split()) == len(ledgers)
+    for ledger in ledgers:
+        await_progress(ledger.job, dots=2)
+    for ledger in ledgers:
+        ledger.stop()
+    for ledger in ledgers:
+        ledger.verify()
+
+
+@pytest.mark.stress
+def test_host_that_does_not_wait(boot):
+    """The host resets the function in the middle of a removal."""
+    (vm,) = boot("rust", fresh=True)
+    ledger, log = Load(vm).ledger, KernelLog(vm)
+    ledger.start()
+    vm.model("timeout 2000")
+    vm.model("fault DESTROY_MR 1+ late 500")
+    vm.model("set impatient_host 1")
+    vm.model("service suspend")
+    until(lambda: not objects(vm)["adapter"], seconds=90)
+    vm.model("fault clear")
+    assert "service type:135" in log.read()
+    await_gids(vm)
+    await_progress(ledger.job, dots=8)
+    ledger.stop()
+    ledger.verify()
+
+
+@pytest.mark.stress
+def test_reconnect_during_removal(boot):
+    """The target's PD is slow to go, so the host tries again before rdma_cm is told."""
+    (vm,) = boot("rust", fresh=True)
+    ledger, log = Load(vm).ledger, KernelLog(vm)
+    ledger.start()
+    # The target hears of no disconnect, so its PD goes after the host's.
+    vm.model("stall")
+    vm.model("fault DESTROY_PD 2 late 2000")
+    with WAYS["unbind"](vm):
+        assert "Failed reconnect attempt" in log.read()
+        vm.model("resume")
+    await_progress(ledger.job, dots=8)
+    ledger.stop()
+    ledger.verify()
+
+
+@pytest.mark.stress
+def test_reset_behind_a_command(boot):
+    """The flush waits for mana.ko's default timeout, which is longer than NVMe's keep-alive."""
+    (vm,) = boot("rust", fresh=True)
+    ledger, process, log = Load(vm).ledger, Process(vm).open(), KernelLog(vm)
+    ledger.start()
+    vm.model("fault CREATE_PD 1 drop")
+    vm.model("trace")
+    process.send("alloc_pd", out=8)
+    until(lambda: "CREATE_PD" in commands(vm))
+    vm.model("service reset")
+    until(lambda: not objects(vm)["adapter"], seconds=90)
+    assert re.search(r"I/O tag .* timeout", log.read())
+    await_gids(vm)
+    await_progress(ledger.job, dots=8)
+    ledger.stop()
+    ledger.verify()
+
+
+@pytest.mark.stress
+def test_dead_firmware(boot):
+    """Nothing is answered or completed. Consumers drain, and the memory waits for the reset."""
+    (vm,) = boot("rust", **EXACTING)
+    audit, load = Audit(vm), Load(vm)
+    load.ledger.start()
+    pinned, process = pinned_pages(vm), Process(vm).open()
+    process.mr(process.pd(), 1 << 20)
+    vm.model("timeout 20")
+    vm.model("stall")
+    vm.model("fault any 1+ drop")
+    await_controller(vm, "connecting")
+    load.ledger.disconnect()
+    load.ledger.finish()
+    vm.end_jobs()
+    assert pinned_pages(vm) >= 256 > pinned
+
+    # mana.ko resets the function once its own poll goes unanswered.
+    vm.model("fault QUERY_GF_STAT 1 drop")
+    until(lambda: not objects(vm)["adapter"], seconds=90)
+    vm.model("fault clear")
+    vm.model("resume")
+    await_gids(vm)
+    assert pinned_pages(vm) == audit.baseline["pinned"]
+    load.ledger.connect()
+    load.ledger.verify()
+    load.ledger.disconnect()
+    assert audit.stop_and_check() > 0
+
+
+def kernel_memory(vm: Guest) -> int:
+    """In KiB."""
+    fields = "SUnreclaim|VmallocUsed"
+    return sum(map(int, vm.run(f"grep -E '{fields}' /proc/meminfo | tr -dc '0-9\\n'").split()))
+
+
+@pytest.mark.stress
+def test_soak(boot, seed, record_property):
+    """A reset takes ten seconds, so there are fewer of those."""
+    (vm,) = boot("rust", fresh=True)
+    before, pinned, load = vm.model("objects"), pinned_pages(vm), Load(vm)
+    counts = {"suspend": 80, "unbind": 50, "rmmod": 30, "forget": 20, "remove": 15, "reset": 5}
+    ways = [way for way, count in counts.items() for _ in range(count)]
+    random.Random(seed).shuffle(ways)
+    memory = []
+    for cycle, way in enumerate(ways):
+        print(cycle, way)
+        load.survive(way)
+        if cycle in (49, 199):
+            memory.append(kernel_memory(vm))
+    load.end()
+    vm.run("use-driver rust")
+    await_gids(vm)
+    assert (vm.model("objects"), pinned_pages(vm)) == (before, pinned)
+    record_property("KiB per cycle", (memory[1] - memory[0]) / 150)
+    assert memory[1] - memory[0] < 150 * 32

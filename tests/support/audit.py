@@ -1,0 +1,53 @@
+# SPDX-License-Identifier: GPL-2.0
+"""What a VM on the debug kernel holds, before and after something has failed."""
+
+import re
+from typing import ClassVar
+
+from lab.guest import Guest
+from support.state import KernelLog, await_gids, pinned_pages, reprobe
+
+# On one CPU in lockstep with the model, a reply always beats the 1 ms to which mana.ko cuts its
+# wait, so only the chosen command times out. The IOMMU shows each page that is let go too soon.
+EXACTING = {"kernel": "debug", "cpus": 1, "lockstep": True, "iommu": True}
+# Each probe maps a buffer for every receive of the GSI QP.
+EXACTING["kernel_arguments"] = ("ib_core.recv_queue_size=64",)
+
+# The opposite of the model's default for each behaviour that no public source settles.
+OTHER_DEVICE = {
+    "unsignalled_ud_cqes": 0,
+    "unsignalled_mmq_cqes": 1,
+    "reuse_ids": 1,
+    "event_after_destroy": 1,
+    "fatal_with_error_cqe": 1,
+}
+
+
+def dma_mappings(vm: Guest) -> int:
+    """Rings and pinned memory. Ethernet's single buffers come and go."""
+    return int(vm.run("grep -c -e coherent -e scatter-gather /sys/kernel/debug/dma-api/dump"))
+
+
+def holdings(vm: Guest) -> dict:
+    await_gids(vm)
+    return {"objects": vm.model("objects"), "pinned": pinned_pages(vm), "dma": dma_mappings(vm)}
+
+
+class Audit:
+    """Compares with a function that was just probed, which has no cached CQs or address vectors."""
+
+    _baselines: ClassVar[dict[Guest, dict]] = {}
+
+    def __init__(self, vm: Guest) -> None:
+        if vm not in self._baselines:
+            reprobe(vm)
+            self._baselines[vm] = holdings(vm)
+        self.vm, self.log, self.baseline = vm, KernelLog(vm), self._baselines[vm]
+
+    def stop_and_check(self) -> int:
+        """Stops the device, and returns how many objects' memory that frees from quarantine."""
+        reprobe(self.vm)
+        assert holdings(self.vm) == self.baseline
+        news = self.log.read()
+        assert "for good" not in news
+        return sum(map(int, re.findall(r"released (\d+) objects from quarantine", news)))

@@ -1,0 +1,60 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The ways in which the device goes and comes back."""
+
+import contextlib
+from collections.abc import Iterator
+
+from lab.guest import Guest
+from support.state import objects, restore_addresses, shell, until
+from support.workloads import DEVICES, bind
+
+
+def suspend(vm: Guest) -> Iterator[None]:
+    vm.model("service suspend")
+    until(lambda: vm.model("objects")["rdma_total"] == 0, seconds=90)
+    yield
+    vm.model("service resume")
+
+
+def forget(vm: Guest) -> Iterator[None]:
+    """A suspend in which the device completes nothing more, and will not change a QP."""
+    vm.model("stall")
+    vm.model("fault SET_QP_STATE 1+ refuse")
+    with WAYS["suspend"](vm):
+        vm.model("fault clear")
+        vm.model("resume")
+        yield
+
+
+def reset(vm: Guest) -> Iterator[None]:
+    """A command that is under way holds mana.ko's channel until it times out, by default 30 s."""
+    vm.model("timeout 2000")
+    vm.model("service reset")
+    until(lambda: not objects(vm)["adapter"], seconds=90)
+    yield
+
+
+def unbind(vm: Guest) -> Iterator[None]:
+    bind(shell(vm), DEVICES["rdma"], "unbind")
+    yield
+    bind(shell(vm), DEVICES["rdma"])
+
+
+def remove(vm: Guest) -> Iterator[None]:
+    shell(vm).write("/sys/class/net/eth0/device/remove", 1)
+    yield
+    shell(vm).write("/sys/bus/pci/rescan", 1)
+    restore_addresses(vm)
+
+
+def rmmod(vm: Guest) -> Iterator[None]:
+    vm.run("rmmod mana_rdma")
+    yield
+    vm.run("insmod /run/modules/mana_rdma.ko")
+
+
+# Each takes the device away, and after its `yield` lets it come back.
+WAYS = {
+    way.__name__: contextlib.contextmanager(way)
+    for way in (suspend, forget, reset, unbind, remove, rmmod)
+}

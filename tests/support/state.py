@@ -1,0 +1,150 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Looking at a shared VM, and changing it for the length of a test."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from lab.guest import Guest
+from support.uverbs import Process, gid
+
+
+def until(condition: Callable[[], object], seconds: float = 30) -> None:
+    """Waits for what the kernel does from a work queue."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the awaited state never came"
+        time.sleep(0.05)
+
+
+_shells: dict[Guest, Process] = {}
+
+
+def shell(vm: Guest) -> Process:
+    """One process for looking at the VM, where starting a program can take a second."""
+    if vm not in _shells or _shells[vm].job.status is not None:
+        _shells[vm] = Process(vm)
+    return _shells[vm]
+
+
+def objects(vm: Guest) -> dict[str, int]:
+    return vm.model("objects")["rdma"]
+
+
+def commands(vm: Guest) -> list[str]:
+    """The names of the firmware commands since the last look at the trace."""
+    return [entry["name"] for entry in vm.model("trace")["trace"]]
+
+
+def model_qp(vm: Guest, number: int) -> dict:
+    (qp,) = (qp for qp in vm.model("qps")["qps"] if qp["qpn"] == number)
+    return qp
+
+
+def driver_counter(vm: Guest, name: str, device: str = "mana_0") -> int:
+    directory = f"/sys/class/infiniband/{device}/hw_counters"
+    # The core answers from what it read in the last 10 ms.
+    time.sleep(0.02)
+    return int(shell(vm).read(f"{directory}/{name}"))
+
+
+def pinned_pages(vm: Guest) -> int:
+    shell(vm).write("/proc/sys/vm/stat_refresh", 1)
+    counts = dict(line.split() for line in shell(vm).read("/proc/vmstat").splitlines())
+    return int(counts["nr_foll_pin_acquired"]) - int(counts["nr_foll_pin_released"])
+
+
+class KernelLog:
+    """What the kernel has logged since this was made."""
+
+    def __init__(self, vm: Guest) -> None:
+        self.vm, self.mark = vm, f"log from {time.monotonic_ns()}"
+        shell(vm).write("/dev/kmsg", f"<7>{self.mark}\n")
+
+    def read(self) -> str:
+        _, mark, news = self.vm.run("dmesg --notime").partition(self.mark)
+        assert mark, "the kernel's log has overflowed"
+        return news
+
+
+@contextlib.contextmanager
+def opened(vm: Guest, device: str = "mana_0") -> Iterator[Process]:
+    """A process with the device open. Closing it must leave nothing behind in the model."""
+    before = vm.model("objects")
+    process = Process(vm).open(device)
+    yield process
+    process.close()
+    assert vm.model("objects") == before
+
+
+def gid_index(vm: Guest, ipv6: bool = False) -> int:
+    """Waits for the GID of one of the VM's own addresses."""
+    wanted, found = gid(vm.address6 if ipv6 else vm.address), []
+
+    def search() -> list[int]:
+        for index in range(16):
+            with contextlib.suppress(OSError):
+                text = shell(vm).read(f"/sys/class/infiniband/mana_0/ports/1/gids/{index}")
+                if gid(text.strip()) == wanted:
+                    found.append(index)
+                    break
+        return found
+
+    until(search, seconds=120)
+    return found[0]
+
+
+def await_gids(vm: Guest) -> None:
+    gid_index(vm)
+    gid_index(vm, ipv6=True)
+
+
+@contextlib.contextmanager
+def ethernet_down(vm: Guest) -> Iterator[None]:
+    """A program can have a port only while its link is down."""
+    shell(vm).call("link", up=0)
+    yield
+    shell(vm).call("link", up=1)
+
+
+@contextlib.contextmanager
+def settings(vm: Guest, **values: int) -> Iterator[None]:
+    defaults = vm.model("settings")
+    for name, value in values.items():
+        vm.model(f"set {name} {value}")
+    yield
+    for name in values:
+        vm.model(f"set {name} {int(defaults[name])}")
+
+
+def reload_driver(vm: Guest) -> None:
+    vm.run("use-driver rust")
+    await_gids(vm)
+
+
+@contextlib.contextmanager
+def firmware_without(vm: Guest, *bits: int) -> Iterator[None]:
+    features = vm.model("settings")["features"] & ~sum(1 << bit for bit in bits)
+    with settings(vm, features=features):
+        reload_driver(vm)
+        yield
+    reload_driver(vm)
+
+
+def restore_addresses(vm: Guest) -> None:
+    """Makes eth0 what scripts/guest/init made it."""
+    shell(vm).write("/proc/sys/net/ipv6/conf/eth0/accept_dad", 0)
+    shell(vm).write("/proc/sys/net/ipv6/conf/eth0/keep_addr_on_down", 1)
+    shell(vm).call("link", up=1, host=vm.machine.number)
+
+
+def reprobe(vm: Guest) -> None:
+    """Has mana.ko let go of the function and take it again. The device forgets all objects."""
+    identity = shell(vm).read("/sys/class/net/eth0/device/uevent")
+    function = identity.partition("PCI_SLOT_NAME=")[2].split()[0]
+    shell(vm).call("link", up=0)
+    for verb in ("unbind", "bind"):
+        shell(vm).write(f"/sys/bus/pci/drivers/mana/{verb}", function)
+    vm.model("fault clear")
+    restore_addresses(vm)
+    await_gids(vm)

@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Where a missing mapping or sync shows: behind an IOMMU, and through bounce buffers."""
+
+import errno
+
+import pytest
+
+from lab.consumers import pass_cases
+from support.audit import EXACTING, Audit
+from support.load import Ledger, await_progress, export_disk
+from support.state import opened, settings
+from support.traffic import PROGRAMS
+from support.uverbs import refused
+
+BOUNCING = {"kernel_arguments": ("swiotlb=force",), "stock_peer": True}
+
+# Every ring, page list and address vector that the driver gives the device.
+CASES = ["ud_send_sizes", "ud_scatter_gather", "rc_scatter_gather", "rc_short_page_lists"]
+CASES += ["rc_tag_rotation", "rc_register_and_use_in_one_list", "rc_flush_both_send_queues"]
+
+
+def run_nvme(host, target) -> Ledger:
+    export_disk(target)
+    ledger = Ledger(host, target)
+    ledger.connect()
+    ledger.start()
+    return ledger
+
+
+def end_nvme(ledger: Ledger) -> None:
+    ledger.stop()
+    ledger.verify()
+    ledger.disconnect()
+
+
+def test_iommu_and_a_lossy_link(boot, seed):
+    (vm,) = boot("rust", **EXACTING)
+    assert vm.run("cat /sys/class/net/eth0/device/iommu_group/type") == "DMA\n"
+    audit, before = Audit(vm), vm.model("counters")
+    ledger = run_nvme(vm, vm)
+    with settings(vm, lose_percent=1, reorder_percent=5, seed=seed + 1, min_ack_timeout_ms=50):
+        await_progress(ledger.job, dots=4)
+    end_nvme(ledger)
+    assert vm.model("counters")["retransmits"] > before["retransmits"]
+    assert audit.stop_and_check() == 0
+
+
+@pytest.mark.stress
+def test_iommu(boot):
+    (vm,) = boot("rust", **EXACTING)
+    audit = Audit(vm)
+    pass_cases(vm, *CASES)
+    for program in ("pingpong_events", "read_bw_cm"):
+        PROGRAMS[program](vm, vm)
+    assert audit.stop_and_check() == 0
+
+
+@pytest.mark.parametrize("kernel", ["stock", pytest.param("debug", marks=pytest.mark.stress)])
+def test_bounce_buffers(boot, kernel):
+    """ib_core pins no memory of a program that would have to bounce, whichever the driver."""
+    vm, peer = boot("c", "rust", kernel=kernel, fresh=True, **BOUNCING)
+    for driver in ("c", "rust"):
+        vm.use(driver)
+        with opened(vm) as process, refused(errno.EIO):
+            process.mr(process.pd())
+    pass_cases(vm, *CASES)
+    # nvmet-rdma maps a buffer before it fills it and never syncs, so the target cannot bounce.
+    end_nvme(run_nvme(vm, peer))
+    assert int(vm.run("cat /sys/kernel/debug/swiotlb/io_tlb_used")) > 0

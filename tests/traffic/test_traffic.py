@@ -1,0 +1,38 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Unmodified user-space programs between two MANA VMs. A pair is named client first."""
+
+import pytest
+
+from support.traffic import PROGRAMS
+
+# The C driver with itself vouches for the model alone.
+C_C = pytest.param("c-c", marks=pytest.mark.stress)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("rdma_core", ["stable", "latest"])
+@pytest.mark.parametrize("pair", [C_C, "rust-c", "rust-rust"])
+def test_ipv4(boot, pair, rdma_core, program):
+    PROGRAMS[program](*boot(*pair.split("-"), rdma_core=rdma_core))
+
+
+@pytest.mark.parametrize("program", ["pingpong", "rping", "read_bw"])
+@pytest.mark.parametrize("pair", ["rust-rust", "c-rust", C_C])
+def test_ipv6(boot, pair, program):
+    PROGRAMS[program](*boot(*pair.split("-")), ipv6=True)
+
+
+@pytest.mark.parametrize("program", ["pingpong", "rping"])
+@pytest.mark.parametrize("driver", ["c", "rust"])
+def test_own_address(boot, driver, program):
+    (vm,) = boot(driver)
+    PROGRAMS[program](vm, vm)
+
+
+@pytest.mark.parametrize(("rdma_core", "directory"), [("stable", "/usr/"), ("latest", "/cache/")])
+def test_the_chosen_rdma_core_is_in_use(boot, rdma_core, directory):
+    (vm,) = boot("c", rdma_core=rdma_core)
+    loaded = vm.run("LD_DEBUG=files ibv_devices 2>&1 | sed -n 's/.*calling init: //p'").split()
+    ours = [path for path in loaded if "libibverbs.so" in path or "libmana" in path]
+    assert len(ours) == 2
+    assert all(vm.run(f"realpath {path}").startswith(directory) for path in ours)

@@ -1,0 +1,94 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The device replaces completion events with throttle events, which name no CQ."""
+
+import errno
+import struct
+
+from lab.consumers import counted, pass_cases
+from support.state import driver_counter, ethernet_down, opened, settings
+from support.uverbs import PAGE, refused
+from support.work import CQ_DOORBELL, SQ_DOORBELL, check_write, connect, doorbell, poll, post, sge
+
+THROTTLES = "eq_throttle_events"
+
+
+def arm(process, cq, index: int) -> None:
+    doorbell(process, CQ_DOORBELL, cq.id, 0, 1 << 31 | cq.cqe + index)
+
+
+def assert_no_event(process, channel: int) -> None:
+    with refused(errno.ETIMEDOUT):
+        process.event(channel, ms=200)
+
+
+def evented_qp(process, pd, channel: int, name: int, vector: int):
+    cq = process.cq(comp_channel=channel, comp_vector=vector, user_handle=name)
+    return connect(process, process.rc_qp(pd, cq), process.rc_qp(pd, process.cq()))[0]
+
+
+def test_kernel_handlers_run(boot):
+    (vm,) = boot("rust", kernel="debug")
+    before = driver_counter(vm, THROTTLES)
+    cases = ["poll_softirq", "poll_workqueue", "completion_before_arm", "destroy_under_events"]
+    with settings(vm, throttle=1), counted(vm) as moved:
+        pass_cases(vm, *(f"{kind}_{case}" for kind in ("ud", "rc") for case in cases), timeout=300)
+    assert 0 < driver_counter(vm, THROTTLES) - before <= moved["throttled"]
+
+
+def test_only_the_cq_with_a_completion_wakes_its_program(boot):
+    """A needless event would make rdma-core arm the idle CQ past its last entry."""
+    (vm,) = boot("rust")
+    with opened(vm) as process:
+        pd, channel = process.pd(), process.call("create_comp_channel").fd
+        for vector in range(process.context.num_comp_vectors):
+            idle, busy = (evented_qp(process, pd, channel, name, vector) for name in (1, 2))
+            arm(process, idle.cq, 0)
+            check_write(process, pd, idle)
+            assert process.event(channel)[1] == 1
+            arm(process, idle.cq, 1)
+            with settings(vm, throttle=1):
+                for index in range(3):
+                    arm(process, busy.cq, index)
+                    check_write(process, pd, busy)
+                    assert process.event(channel)[1] == 2
+                    assert_no_event(process, channel)
+
+                # On an EQ with no kernel CQ, mana.ko knew the first CQ as its child.
+                idle.destroy()
+                idle.cq.destroy()
+                arm(process, busy.cq, 3)
+                check_write(process, pd, busy)
+                assert process.event(channel)[1] == 2
+
+
+def test_arm_that_a_throttle_event_used_up(boot):
+    """The program arms behind an entry that it then polls. The next entry must still wake it."""
+    (vm,) = boot("rust")
+    with opened(vm) as process:
+        pd, channel = process.pd(), process.call("create_comp_channel").fd
+        qp = evented_qp(process, pd, channel, 1, 0)
+        for _ in range(2):
+            check_write(process, pd, qp)
+        arm(process, qp.cq, 0)
+        process.event(channel)
+        with settings(vm, throttle=1), counted(vm) as moved:
+            arm(process, qp.cq, 1)
+            assert_no_event(process, channel)
+        assert moved["throttled"] == 1
+        check_write(process, pd, qp)
+        assert process.event(channel)[1] == 1
+
+
+def test_raw_queue_wakes_its_program(boot):
+    (vm,) = boot("rust")
+    before = driver_counter(vm, THROTTLES, "manae_0")
+    with ethernet_down(vm), opened(vm, "manae_0") as process, settings(vm, throttle=1):
+        pd, channel = process.pd(), process.call("create_comp_channel").fd
+        raw = process.raw_qp(pd, process.cq(comp_channel=channel, user_handle=7))
+        header = struct.pack("<4I", 0, 1 | 2 << 8, raw.cq.id << 8, raw.vport_offset << 24)
+        for index in range(2):
+            arm(process, raw.cq, index)
+            post(process, raw.sq, SQ_DOORBELL, header + sge(process.mr(pd, PAGE), 0, 60))
+            assert process.event(channel)[1] == 7
+            poll(process, raw.cq)
+        assert driver_counter(vm, THROTTLES, "manae_0") == before + 2
