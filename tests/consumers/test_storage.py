@@ -29,10 +29,20 @@ MIB = 1 << 20
 
 
 @pytest.fixture(scope="module", autouse=True)
-def new_vms(shared_rigs: dict, request: pytest.FixtureRequest) -> None:
-    """Bulk I/O starts on VMs that met no injected fault, and shares the host with no idle ones."""
-    while shared_rigs:
-        shared_rigs.popitem()[1].close(request.session)
+def own_vms(shared_rigs: dict, request: pytest.FixtureRequest) -> Iterator[None]:
+    """The tests of this file share VMs only with each other.
+
+    Bulk I/O needs VMs that met no injected fault, and a host that runs no idle VMs. It leaves
+    ULP modules, pooled CQs and fragmented memory behind, which other tests do not expect.
+    """
+
+    def close_all() -> None:
+        while shared_rigs:
+            shared_rigs.popitem()[1].close(request.session)
+
+    close_all()
+    yield
+    close_all()
 
 
 def client_and_server(boot, sides: str) -> list[Guest]:

@@ -34,7 +34,6 @@ class Load:
     """The VM is host and target of NVMe, and runs programs, all through its own address."""
 
     def __init__(self, vm: Guest) -> None:
-        # The core removes its newest client first. A host whose target has gone waits for its I/O.
         export_disk(vm)
         self.vm, self.ledger, self.bystander = vm, Ledger(vm, vm), Process(vm)
         self.ledger.connect()

@@ -66,7 +66,10 @@ class Ledger:
         self.host, self.target, self.number, self.counts = host, target, number, ""
         self.controller, self.disk = f"/sys/class/nvme/nvme{number}", f"/dev/nvme{number}n1"
         self.command = f"ledger {self.disk} {host.machine.number + number}"
-        host.run("[ -d /sys/module/nvme_rdma ] || modprobe nvme-rdma")
+        # ib_core removes its newest client first, and a host whose target has gone waits for its
+        # I/O. Modules stay loaded in a shared VM, so every test must load the target's first.
+        modules = "nvmet-rdma nvme-rdma" if host is target else "nvme-rdma"
+        host.run(f"[ -d /sys/module/nvme_rdma ] || modprobe -a {modules}")
 
     def start_connecting(self) -> Job:
         options = "nr_io_queues=1,queue_size=16,reconnect_delay=1,keep_alive_tmo=15"
