@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
 """A booted VM, as scripts/vm and the tests use it."""
 
-import ipaddress
 import itertools
 import json
 import re
@@ -9,12 +8,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import products
+from . import network, products
 from .agent import TIMEOUT, Job, Sink
 from .cache import Failure
 from .machine import Machine
 
 BOOT_SECONDS = 600
+GID_SECONDS = 120
 
 KERNEL_REPORT = re.compile(
     r"WARNING:|BUG:|kernel BUG|Oops|Kernel panic|UBSAN:|CFI failure|DMA-API:|ODEBUG:"
@@ -55,13 +55,14 @@ class Guest:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.name = machine.name
-        self.address = f"192.0.2.{machine.number}"
-        self.address6 = f"2001:db8::{machine.number}"
+        self.address = network.ipv4(machine.number)
+        self.address6 = network.ipv6(machine.number)
         self.device = "mana_0" if machine.model else "rxe0"
         self.rdma_core = "stable"
         self._console = _Log(machine.console)
         self._model_logs = [_Log(model.log) for model in machine.models]
         self._marks = itertools.count()
+        self._gid_lookup: Job | None = None
         machine.agent.wait_for_boot(BOOT_SECONDS)
 
     def _preamble(self) -> str:
@@ -102,16 +103,24 @@ class Guest:
                 products.driver(self.machine.kernel)
             module = {"rust": "mana_rdma", "c": "mana_ib", "none": "none"}[driver]
             start = f"[ -d /sys/module/{module} ] || use-driver {driver}"
-        search = f"[ ! -d /sys/class/infiniband/{self.device} ] || exec {self._gid_search()}"
+        lookup = f"gid-index {self._gid_request(self.address)}"
+        search = f"[ ! -d /sys/class/infiniband/{self.device} ] || exec {lookup}"
         self.run(f"set -e; {start}; {search}")
 
-    def _gid_search(self, ipv6: bool = False) -> str:
-        address = ipaddress.IPv6Address(self.address6 if ipv6 else f"::ffff:{self.address}")
-        return f"gid-index {self.device} {int(address):032x}"
+    def _gid_request(self, address: str) -> str:
+        return f"{self.device} {network.gid(address).hex()}"
 
     def gid_index(self, ipv6: bool = False) -> int:
-        """The index of the RoCEv2 GID of `address`, or of `address6`."""
-        return int(self.run(self._gid_search(ipv6)))
+        """Waits for the RoCEv2 GID of `address`, or of `address6`, and returns its index."""
+        # Starting a program can take a second under emulation, so one process serves all lookups.
+        if self._gid_lookup is None or self._gid_lookup.status is not None:
+            self._gid_lookup = self.start("exec gid-index", stdin=True)
+        request = self._gid_request(self.address6 if ipv6 else self.address)
+        self._gid_lookup.write(f"{request} {GID_SECONDS}\n".encode())
+        answer = self._gid_lookup.take_line(GID_SECONDS + TIMEOUT).decode().strip()
+        if not answer.isdecimal():
+            raise Failure(f"{self.name}: {answer}")
+        return int(answer)
 
     def model(self, command: str, nic: int = 1) -> Any:
         """The answer of a NIC's model to a command of its control socket."""

@@ -9,7 +9,7 @@ import struct
 import pytest
 
 from support.audit import EXACTING, Audit
-from support.state import await_gids, ethernet_down, gid_index, model_qp, opened, pinned_pages
+from support.state import await_gids, ethernet_down, model_qp, opened, pinned_pages
 from support.uverbs import ERR, PAGE, RESET, Process, refused
 from support.work import (
     ACKNOWLEDGED,
@@ -100,7 +100,7 @@ def fumble(process: Careless, device: str, calls: int) -> None:
     process.careless = False
     process.open(device)
     made = {"pd": [process.pd()], "cq": [process.cq() for _ in range(4)]}
-    index = gid_index(vm)
+    index = vm.gid_index()
 
     def some(kind: str):
         return choose.choice(made[kind])

@@ -12,9 +12,10 @@ import pytest
 import tomli
 
 from lab.guest import Guest
+from lab.network import gid
 from support.objects import ON_ETHERNET, ON_RDMA, live
 from support.state import ethernet_down
-from support.uverbs import Process, gid
+from support.uverbs import Process
 
 INTENDED = tomli.loads(Path(__file__).with_name("trace_differences.toml").read_text())["difference"]
 

@@ -7,7 +7,6 @@ Addresses and sizes are fixed, so that two runs give the same firmware commands.
 from collections.abc import Callable
 from functools import partial
 
-from support.state import gid_index
 from support.uverbs import ERR, HUGE_PAGE, PAGE, RESET, Access, Process
 
 IOVA = 1 << 40
@@ -55,7 +54,7 @@ def _qp(process: Process, create: Callable, ipv6: bool = False) -> None:
     vm, pd, cq = process.vm, process.pd(), process.cq()
     qp = create(process, pd, cq)
     address = vm.address6 if ipv6 else vm.address
-    init, rtr, rts = process.steps(qp, qp.qpn, address, gid_index(vm, ipv6))
+    init, rtr, rts = process.steps(qp, qp.qpn, address, vm.gid_index(ipv6))
     rtr["dest__traffic_class"] = 0x68
     for step in (init, rtr, rts, {"qp_state": ERR}, {"qp_state": RESET}):
         process.modify(qp, **step)

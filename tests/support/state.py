@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from lab.guest import Guest
-from support.uverbs import Process, gid
+from support.uverbs import Process
 
 
 def until(condition: Callable[[], object], seconds: float = 30) -> None:
@@ -77,26 +77,9 @@ def opened(vm: Guest, device: str = "mana_0") -> Iterator[Process]:
     assert vm.model("objects") == before
 
 
-def gid_index(vm: Guest, ipv6: bool = False) -> int:
-    """Waits for the GID of one of the VM's own addresses."""
-    wanted, found = gid(vm.address6 if ipv6 else vm.address), []
-
-    def search() -> list[int]:
-        for index in range(16):
-            with contextlib.suppress(OSError):
-                text = shell(vm).read(f"/sys/class/infiniband/mana_0/ports/1/gids/{index}")
-                if gid(text.strip()) == wanted:
-                    found.append(index)
-                    break
-        return found
-
-    until(search, seconds=120)
-    return found[0]
-
-
 def await_gids(vm: Guest) -> None:
-    gid_index(vm)
-    gid_index(vm, ipv6=True)
+    vm.gid_index()
+    vm.gid_index(ipv6=True)
 
 
 @contextlib.contextmanager

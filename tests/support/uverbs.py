@@ -4,7 +4,6 @@
 import contextlib
 import enum
 import errno
-import ipaddress
 import json
 import os
 import struct
@@ -13,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from lab.guest import Guest
+from lab.network import gid
 
 PAGE = 4096
 HUGE_PAGE = 2 << 20
@@ -65,10 +65,6 @@ def refused(number: int):
     with pytest.raises(OSError) as raised:
         yield
     assert errno.errorcode[raised.value.errno] == errno.errorcode[number]
-
-
-def gid(address: str) -> bytes:
-    return ipaddress.IPv6Address(address if ":" in address else f"::ffff:{address}").packed
 
 
 class Process:

@@ -4,7 +4,6 @@
 import struct
 from types import SimpleNamespace
 
-from support import state
 from support.uverbs import CQE_SIZE, RC, Process, Ring
 
 SEND, WRITE, READ = 2, 5, 7
@@ -67,7 +66,7 @@ def request(process: Process, qp, kind: int, local, size: int, remote=None, at=0
 def connect(process: Process, a, b, address: str = "", gid_index: int | None = None, **more):
     """Joins two QPs through an address of the VM. `more` are attributes for the move to RTR."""
     address, port = address or process.vm.address, more.pop("port", 1)
-    gid_index = state.gid_index(process.vm, ":" in address) if gid_index is None else gid_index
+    gid_index = process.vm.gid_index(":" in address) if gid_index is None else gid_index
     for qp, peer in ((a, b), (b, a)):
         init, rtr, rts = process.steps(qp, peer.qpn, address, gid_index, port)
         for step in (init, rtr | more, rts):

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from lab import products
+from support.state import await_gids
 
 MAC = "02:00:00:00:00:01"
 
@@ -48,6 +49,5 @@ def test_testpmd(boot, driver):
     flood.kill()
     peer.run(f"ip neighbour del {vm.address} dev eth0")
     assert " 3 received" in vm.run(f"ping -c 3 -i 0.2 -w 20 {peer.address}")
-    vm.gid_index()
-    vm.gid_index(ipv6=True)
+    await_gids(vm)
     assert vm.model("objects") == objects

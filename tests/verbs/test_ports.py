@@ -2,11 +2,11 @@
 """Ports follow their netdevs: state, MTU, addresses and masters."""
 
 import errno
-import ipaddress
 import json
 
 import pytest
 
+from lab.network import gid
 from support.state import (
     await_gids,
     ethernet_down,
@@ -19,7 +19,7 @@ from support.state import (
     until,
 )
 from support.traffic import rping
-from support.uverbs import GID_CHANGE, PORT_ACTIVE, PORT_ERROR, gid, refused
+from support.uverbs import GID_CHANGE, PORT_ACTIVE, PORT_ERROR, refused
 from support.work import check_write, rc_pair
 
 DOWN, ACTIVE = 1, 4
@@ -37,7 +37,7 @@ def gid_table(vm, port: int = 1) -> list[str]:
 def gids(vm, port: int = 1) -> dict[bytes, tuple[int, str]]:
     """The index and the netdev of each GID."""
     return {
-        ipaddress.IPv6Address(address).packed: (int(index), link)
+        gid(address): (int(index), link)
         for address, index, link in map(str.split, gid_table(vm, port))
     }
 

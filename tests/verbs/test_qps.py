@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from support.state import commands, firmware_without, gid_index, model_qp, opened
+from support.state import commands, firmware_without, model_qp, opened
 from support.uverbs import ERR, FIXED_WQES, INIT, MMQ, QP_FATAL, RESET, RTS, Process, refused
 from support.work import (
     ACKNOWLEDGED,
@@ -107,7 +107,7 @@ def test_query_qp(boot, create):
         qp = create(process, process.pd(), process.cq(), **depths)
         fresh, expected = process.query(qp), dict(depths)
         assert fresh.qp_state == RESET
-        for step in [*process.steps(qp, 0x4321, vm.address, gid_index(vm)), {"qp_state": ERR}]:
+        for step in [*process.steps(qp, 0x4321, vm.address, vm.gid_index()), {"qp_state": ERR}]:
             process.modify(qp, **step)
             expected |= step
             expected.pop("pkey_index", None)
@@ -121,7 +121,7 @@ def test_bad_changes_do_not_reach_firmware(boot):
     (vm,) = boot("rust")
     with opened(vm) as process:
         qp = process.rc_qp(process.pd(), process.cq())
-        init, rtr, rts = process.steps(qp, qp.qpn, vm.address, gid_index(vm))
+        init, rtr, rts = process.steps(qp, qp.qpn, vm.address, vm.gid_index())
         for step, bad in (
             (init, [rtr, rts, {"qp_state": INIT}, init | {"port_num": 2}]),
             (rtr, [rts, rtr | {"path_mtu": 6}, rtr | {"max_dest_rd_atomic": 17}]),
