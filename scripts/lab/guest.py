@@ -84,6 +84,12 @@ class Guest:
         """Returns the output and errors of a bash command, which must succeed."""
         return self.start(command).wait(timeout)
 
+    def start_server(self, command: str, protocol: str, port: int) -> Job:
+        """Starts a bash command, and waits until it listens on a "tcp" or an "rdma" port."""
+        job = self.start(command)
+        self.run(f"wait-listening {protocol} {port}")
+        return job
+
     def end_jobs(self) -> None:
         """Kills the commands that are still running."""
         for job in [*self.machine.agent.jobs.values()]:

@@ -10,7 +10,7 @@ import socket
 import tempfile
 from pathlib import Path
 
-from . import kernels, products, root
+from . import kernels, network, products, root
 from .agent import Agent
 from .daemon import Daemon
 
@@ -104,7 +104,7 @@ class Machine:
         self.console = link.directory / f"{self.name}.console"
         self.models: list[Daemon] = []
         self._daemons: list[Daemon] = []
-        self._mac = f"02:00:00:00:00:{number:02}"
+        self._mac = network.mac(number)
         products.guest_programs()
         products.test_modules(self.kernel)
 

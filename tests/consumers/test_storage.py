@@ -16,6 +16,7 @@ from support.load import Ledger, await_controller, await_progress, export_disk, 
 from support.outages import WAYS
 from support.state import await_gids, settings
 from support.traffic import pingpong, rping
+from support.uverbs import MIB
 
 RUST_RXE, RXE_RUST, RXE = (
     pytest.param(sides, marks=pytest.mark.stress) for sides in ("rust-rxe", "rxe-rust", "rxe")
@@ -25,7 +26,6 @@ FIO = (
     f"fio --output-format=json --filename={NVME_DISK} --direct=1 --ioengine=libaio --iodepth=32 "
     "--rw=randwrite --verify=crc32c --verify_fatal=1 --verify_state_save=0"
 )
-MIB = 1 << 20
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -155,8 +155,7 @@ def test_bad_link(boot, seed):
             await_controller(ledger.host, "connecting")
     for ledger in ledgers:
         await_progress(ledger.job, dots=5)
-        ledger.stop()
-        ledger.verify()
+        ledger.stop_and_verify()
         ledger.disconnect()
 
 
@@ -221,8 +220,7 @@ def test_unkind_device(boot, setting):
         ledger = Ledger(client, server)
         ledger.start()
         run_programs()
-        ledger.stop()
-        ledger.verify()
+        ledger.stop_and_verify()
     verify_nfs(client, server, largest=4 * MIB)
     assert min(vm.model("counters")["throttled"] for vm in (client, server)) > 100
 

@@ -10,9 +10,10 @@ import re
 
 import pytest
 
-from support.audit import EXACTING, Audit
+from support.audit import Audit
 from support.state import objects, opened
 from support.uverbs import Process
+from support.vms import STRICT
 from support.workloads import CASES, DEVICES, GROUPS, KERNEL, PROBES, bind, prepared
 
 # Commands of the shell that do not reach the driver.
@@ -147,7 +148,7 @@ def starve(vm, seed: int, names: list[str]) -> int:
 @pytest.mark.stress
 def test_dma_debugger_outlasts_the_failures(boot):
     """It allocates for each new page that is mapped, so some of the failures are its own."""
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     prepare_failures(vm)
     with opened(vm) as process:
         pd = process.pd()
@@ -158,12 +159,12 @@ def test_dma_debugger_outlasts_the_failures(boot):
 
 
 def test_sample(boot, seed):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     assert starve(vm, seed, [random.Random(seed).choice(["mr", "cq", "dm_mr"])])
 
 
 @pytest.mark.stress
 @pytest.mark.parametrize("group", GROUPS)
 def test_every_allocation(boot, seed, group, record_property):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     record_property("failures", starve(vm, seed, GROUPS[group]))

@@ -8,9 +8,10 @@ import struct
 
 import pytest
 
-from support.audit import EXACTING, Audit
+from support.audit import Audit
 from support.state import await_gids, ethernet_down, model_qp, opened, pinned_pages
 from support.uverbs import ERR, PAGE, RESET, Process, refused
+from support.vms import STRICT
 from support.work import (
     ACKNOWLEDGED,
     SQ_DOORBELL,
@@ -174,13 +175,13 @@ def fumble_beside_a_victim(vm, seed: int, rounds: int) -> collections.Counter:
 
 
 def test_sample(boot, seed):
-    outcomes = fumble_beside_a_victim(*boot("rust", **EXACTING), seed, rounds=1)
+    outcomes = fumble_beside_a_victim(*boot("rust", **STRICT), seed, rounds=1)
     assert outcomes["create_qp", "done"] and outcomes["create_qp", "refused"]
 
 
 @pytest.mark.stress
 def test_nonsense(boot, seed, record_property):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     outcomes = fumble_beside_a_victim(vm, 100 * seed, rounds=20)
     record_property("calls", outcomes.total())
     for verb in ("alloc_pd", "reg_mr", "create_cq", "create_qp", "modify_qp", "map_doorbells"):
@@ -188,7 +189,7 @@ def test_nonsense(boot, seed, record_property):
 
 
 def test_no_way_into_another_process(boot):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     with opened(vm) as victim:
         victim_pd = victim.pd()
         theirs, _ = rc_pair(victim, victim_pd)
@@ -221,7 +222,7 @@ def test_no_way_into_another_process(boot):
 
 def test_memlock_limit(boot):
     """Rings count like MRs, and so does memory that firmware would not let go of."""
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     audit, user = Audit(vm), ordinary(Process(vm), pages=16).open()
     pd, cq = user.pd(), user.cq()
     with refused(errno.ENOMEM):

@@ -7,28 +7,28 @@ import struct
 import pytest
 
 from lab.consumers import measure, pass_cases
-from support.audit import EXACTING, Audit
+from support.audit import Audit
+from support.hardware import Event
 from support.load import Ledger, await_controller, await_progress, export_disk
+from support.model import eq_of, event, tolerated
 from support.state import KernelLog, opened, settings, until
 from support.uverbs import refused
-from support.wire import COMPLETION_EVENT
+from support.vms import STRICT
 
 
 def make_noise(vm, seeds: range) -> None:
     """A driver that believes such CQEs takes back slots that the model has not worked on."""
-    known = len(vm.model("violations")["tolerated"])
-    vm.model("stall")
-    vm.model("tolerate on")
     cases = [f"{kind}_made_up_cqes={seed}" for seed in seeds for kind in ("rc", "ud")]
-    figures = pass_cases(vm, *cases, timeout=600)
-    vm.model("tolerate off")
+    vm.model("stall")
+    with tolerated(vm) as violations:
+        figures = pass_cases(vm, *cases, timeout=600)
     vm.model("resume")
-    assert all(text.startswith("doorbell") for text in vm.model("violations")["tolerated"][known:])
+    assert all(text.startswith("doorbell") for text in violations)
     assert sum(figure["successes"] for figure in figures.values()) > len(cases)
 
 
 def test_sample(boot, seed):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     make_noise(vm, range(seed, seed + 1))
 
 
@@ -43,7 +43,7 @@ def test_noise(boot, seed):
 
 @pytest.mark.parametrize("kind", ["ud", "rc"])
 def test_cq_overrun(boot, kind):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     with opened(vm) as process:
         following = process.cq().id + 1
     assert pass_cases(vm, f"{kind}_cq_overrun={following}")
@@ -51,7 +51,7 @@ def test_cq_overrun(boot, kind):
 
 def test_overrun_of_a_pooled_cq(boot):
     """ib_core gives the same CQ to the host's next connection."""
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     audit, ledger = Audit(vm), Ledger(vm, vm)
     export_disk(vm)
     ledger.connect()
@@ -75,7 +75,7 @@ def test_overrun_of_a_pooled_cq(boot):
 
 @pytest.mark.parametrize("kind", ["ud", "rc"])
 def test_no_flush_before_the_qp_has_stopped(boot, kind):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     cases = ["error_move_refused", "error_move_and_reset_refused", "fatal_event_of_running_qp"]
     with settings(vm, runs_after_fatal_event=1):
         assert len(pass_cases(vm, *(f"{kind}_{case}" for case in cases))) == len(cases)
@@ -83,7 +83,7 @@ def test_no_flush_before_the_qp_has_stopped(boot, kind):
 
 def test_busy_cq_does_not_hold_a_flush_up(boot):
     """The flush comes right behind the 128 entries that were waiting, and the error CQE."""
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     assert 128 < measure(vm, "ud_flush_on_busy_cq")["polls"] <= 130
 
 
@@ -99,13 +99,13 @@ def test_no_event_for_an_object_whose_create_fails(boot):
 
     with settings(vm, reuse_ids=1), opened(vm) as process:
         channel, cq = process.call("create_comp_channel").fd, process.cq()
-        (eq,) = (each["eq"] for each in vm.model("cqs")["cqs"] if each["id"] == cq.id)
+        eq = eq_of(vm, cq.id)
         cq.destroy()
         request = {"cqe": 64, "comp_channel": channel, "udata": struct.pack("<Q8x", cq.ring)}
         for turn in range(60):
             process.call("run_on", cpu=turn % 2)
             if not is_streaming():
-                vm.model(f"event {eq} {COMPLETION_EVENT} {struct.pack('<I', cq.id).hex()} 1000")
+                vm.model(f"{event(eq, Event.COMPLETION, cq.id)} 1000")
             with refused(errno.EFAULT):
                 process.call("create_cq_method", out=8, unwritable="driver", **request)
         until(lambda: not is_streaming())
@@ -115,6 +115,6 @@ def test_no_event_for_an_object_whose_create_fails(boot):
 
 
 def test_fatal_event_flushes_a_kernel_qp(boot):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     cases = {"ud_fatal_event_flushes", "rc_fatal_event_flushes"}
     assert pass_cases(vm, *cases).keys() == cases

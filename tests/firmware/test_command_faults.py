@@ -3,24 +3,24 @@
 
 import pytest
 
-from support.audit import EXACTING
 from support.command_faults import EFFECTS, sweep, sweep_group
+from support.vms import STRICT
 from support.workloads import GROUPS
 
 
 def test_sample(boot, seed):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     assert sweep(vm, seed, ["mr", "kernel_rc"], share=0.4) > 50
 
 
 @pytest.mark.stress
 def test_counters(boot, seed):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     assert sweep(vm, seed, ["counters"]) == 2 * len(EFFECTS)
 
 
 @pytest.mark.stress
 @pytest.mark.parametrize("group", [group for group in GROUPS if group != "probes"])
 def test_every_command(boot, seed, group, record_property):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     record_property("cases", sweep_group(vm, seed, group))

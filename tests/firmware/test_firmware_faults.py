@@ -6,6 +6,7 @@ import struct
 
 import pytest
 
+from support.hardware import BODY, MORE_PAGES, STATUS
 from support.state import (
     KernelLog,
     commands,
@@ -16,10 +17,8 @@ from support.state import (
     reprobe,
 )
 from support.uverbs import PAGE, Process, refused
-from support.wire import BODY, MORE_PAGES, STATUS
+from support.vms import KERNELS
 from support.work import ACKNOWLEDGED, WRITE, filled, rc_pair, request
-
-KERNELS = ["stock", pytest.param("debug", marks=pytest.mark.stress)]
 
 
 def patch(vm, command: str, offset: int, word: int, nth: int = 1) -> None:

@@ -6,16 +6,22 @@ import struct
 
 import pytest
 
-from support.audit import EXACTING, Audit
+from support.audit import Audit
+from support.hardware import ACTIVITY_ID
+from support.model import DEFAULT_TIMEOUT, SHORT_TIMEOUT
 from support.state import opened, reprobe, settings
 from support.uverbs import Process, refused
+from support.vms import STRICT
 from support.work import check_write, rc_pair
 
 ECHOES = [(0, 0), (1, 0), (0, 1)]
 
 
 def activity_ids(trace: dict) -> set[int]:
-    return {struct.unpack_from("<I", bytes.fromhex(each["raw"]), 36)[0] for each in trace["trace"]}
+    return {
+        struct.unpack_from("<I", bytes.fromhex(each["raw"]), ACTIVITY_ID)[0]
+        for each in trace["trace"]
+    }
 
 
 @pytest.mark.parametrize(
@@ -23,7 +29,7 @@ def activity_ids(trace: dict) -> set[int]:
     [ECHOES[0], *(pytest.param(*echo, marks=pytest.mark.stress) for echo in ECHOES[1:])],
 )
 def test_no_echo(boot, echo_type, echo_activity):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     audit = Audit(vm)
     with settings(vm, echo_type=echo_type, echo_activity=echo_activity):
         reprobe(vm)
@@ -32,11 +38,11 @@ def test_no_echo(boot, echo_type, echo_activity):
         check_write(process, pd, rc_pair(process, pd)[0])
 
         # The late reply is to a command of the same type, and names the next PD.
-        vm.model("timeout 20")
+        vm.model(SHORT_TIMEOUT)
         vm.model("fault CREATE_PD 1 late next")
         with refused(errno.ETIMEDOUT):
             process.pd()
-        vm.model("timeout 30000")
+        vm.model(DEFAULT_TIMEOUT)
         if echo_activity:
             with refused(errno.ETIMEDOUT):
                 process.pd()
@@ -49,11 +55,11 @@ def test_no_echo(boot, echo_type, echo_activity):
 def test_timeout_of_one_nic_leaves_the_other_alone(boot):
     (vm,) = boot("rust", fresh=True, cpus=1, lockstep=True, second_nic=True)
     first = Process(vm).open()
-    vm.model("timeout 20")
+    vm.model(SHORT_TIMEOUT)
     vm.model("fault CREATE_PD 1 drop")
     with refused(errno.ETIMEDOUT):
         first.pd()
-    vm.model("timeout 30000")
+    vm.model(DEFAULT_TIMEOUT)
     vm.model("trace")
     first.pd()
     assert 0 not in activity_ids(vm.model("trace"))

@@ -9,13 +9,16 @@ from collections.abc import Iterator
 
 import pytest
 
+from lab import network
 from lab.consumers import counted
 from lab.guest import Guest
-from support.audit import EXACTING, Audit
+from lab.network import OTHER_SUBNET_ADDRESS, RPING_PORT, SPARE_ADDRESS
+from support.audit import Audit
+from support.hardware import Feature, Vendor
 from support.load import Ledger, await_progress, export_disk
+from support.model import DEFAULT_TIMEOUT, SHORT_TIMEOUT, gsi_qps
 from support.state import (
     KernelLog,
-    await_gids,
     commands,
     driver_counter,
     objects,
@@ -25,15 +28,13 @@ from support.state import (
     until,
 )
 from support.uverbs import ERR
+from support.vms import STRICT
 from support.work import rc_pair
 
 RESTARTS = "gsi_qp_restarts"
-OTHER = "192.0.2.77"
 LARGEST = (1 << 32) - 1
-
-
-def gsi_qps(vm: Guest) -> list[dict]:
-    return [qp for qp in vm.model("qps")["qps"] if qp["type"] == "GSI"]
+SEND_ERROR = f"qp-error 1 {Vendor.TX_UNKNOWN_SOURCE:#x} sq"
+RECEIVE_ERROR = f"qp-error 1 {Vendor.RX_MESSAGE_TOO_LONG:#x} rq"
 
 
 def overrun(vm: Guest) -> str:
@@ -42,8 +43,8 @@ def overrun(vm: Guest) -> str:
 
 
 FAULTS = {
-    "send": lambda _: "qp-error 1 0x214 sq",
-    "receive": lambda _: "qp-error 1 0x102 rq",
+    "send": lambda _: SEND_ERROR,
+    "receive": lambda _: RECEIVE_ERROR,
     "fatal": lambda _: "qp-fatal 1",
     "oversized": lambda _: "datagram 257",
     "overrun": overrun,
@@ -53,8 +54,7 @@ FAULTS = {
 def connect(vm: Guest, address: str = "", seconds: float = 10) -> None:
     """Makes a new connection, which takes a message each way through QP1."""
     rping = f"rping -a {address or vm.address} -C 2 -V"
-    server = vm.start(f"exec {rping} -s")
-    vm.run("wait-listening rdma 7174")
+    server = vm.start_server(f"exec {rping} -s", "rdma", RPING_PORT)
     vm.run(f"{rping} -c", timeout=seconds)
     server.wait()
 
@@ -73,8 +73,7 @@ def undisturbed_io(vm: Guest) -> Iterator[None]:
     log = KernelLog(vm)
     yield
     await_progress(ledger.job, dots=2)
-    ledger.stop()
-    ledger.verify()
+    ledger.stop_and_verify()
     assert "nvme" not in log.read()
     ledger.disconnect()
 
@@ -103,7 +102,7 @@ def test_each_fault(boot):
 
 def test_requests_move_to_the_new_qp(boot):
     """A request that the stalled device has not sent goes out at once, without ib_cm's retry."""
-    (vm,) = boot("rust", rdma_core="latest", **EXACTING)
+    (vm,) = boot("rust", rdma_core="latest", **STRICT)
     audit = Audit(vm)
     with settings(vm, reset_rewinds_ud=0, runs_after_fatal_event=1, reuse_ids=1):
         connect(vm, seconds=60)
@@ -122,7 +121,7 @@ def test_requests_move_to_the_new_qp(boot):
 
 @pytest.mark.stress
 def test_restart_is_repeated_until_it_works(boot):
-    (vm,) = boot("rust", rdma_core="latest", **EXACTING)
+    (vm,) = boot("rust", rdma_core="latest", **STRICT)
     audit = Audit(vm)
     commands(vm)
     vm.model("qp-fatal 1")
@@ -130,7 +129,7 @@ def test_restart_is_repeated_until_it_works(boot):
     steps = [name for name in commands(vm) if not name.startswith("QUERY")]
     for nth in range(1, len(steps) + 1):
         vm.model(f"fault any {nth} refuse")
-        vm.model("qp-error 1 0x102 rq")
+        vm.model(RECEIVE_ERROR)
         until(lambda: [qp for qp in gsi_qps(vm) if qp["state"] == "RTS" and qp["rq_tail"]])
         assert vm.model("fault clear") == {"pending": 0}
         connect(vm, seconds=60)
@@ -139,53 +138,54 @@ def test_restart_is_repeated_until_it_works(boot):
 
 def test_source_address_is_deleted_while_ib_cm_retransmits(boot):
     (vm,) = boot("rust", rdma_core="latest", fresh=True)
-    count, nobody = objects(vm)["gid"], "192.0.2.99"
+    count, nobody = objects(vm)["gid"], network.ipv4(99)
     vm.run(
-        f"ip address add {OTHER}/24 dev eth0 && "
-        f"ip neighbour add {nobody} lladdr 02:00:00:00:00:99 dev eth0"
+        f"ip address add {SPARE_ADDRESS}/24 dev eth0 && "
+        f"ip neighbour add {nobody} lladdr {network.mac(99)} dev eth0"
     )
     until(lambda: objects(vm)["gid"] > count)
     with undisturbed_io(vm):
         sent, log = gsi_qps(vm)[0]["sq_tail"], KernelLog(vm)
-        client = vm.start(f"rping -c -I {OTHER} -a {nobody} -C 1")
+        client = vm.start(f"rping -c -I {SPARE_ADDRESS} -a {nobody} -C 1")
         until(lambda: gsi_qps(vm)[0]["sq_tail"] > sent)
-        vm.run(f"ip address del {OTHER}/24 dev eth0")
+        vm.run(f"ip address del {SPARE_ADDRESS}/24 dev eth0")
         assert "UNREACHABLE" in client.wait(timeout=30, check=False)
         connect(vm)
         (line,) = lines(log)
         assert "its source address was deleted" in line
 
     # The address goes between the post and the device's turn.
-    vm.run(f"ip address add {OTHER}/24 dev eth0")
+    vm.run(f"ip address add {SPARE_ADDRESS}/24 dev eth0")
     until(lambda: objects(vm)["gid"] > count)
     sent, log = gsi_qps(vm)[0]["sq_tail"], KernelLog(vm)
     vm.model("stall")
-    client = vm.start(f"rping -c -I {OTHER} -a {nobody} -C 1")
+    client = vm.start(f"rping -c -I {SPARE_ADDRESS} -a {nobody} -C 1")
     until(lambda: gsi_qps(vm)[0]["sq_tail"] > sent)
-    vm.run(f"ip address del {OTHER}/24 dev eth0")
+    vm.run(f"ip address del {SPARE_ADDRESS}/24 dev eth0")
     until(lambda: objects(vm)["gid"] == count)
     with counted(vm) as moved:
         vm.model("resume")
         assert "UNREACHABLE" in client.wait(timeout=30, check=False)
         connect(vm)
     restart, refusal = lines(log)
-    assert "after vendor error 0x214" in restart and "source address was deleted" in refusal
+    assert f"after vendor error {Vendor.TX_UNKNOWN_SOURCE:#x}" in restart
+    assert "source address was deleted" in refusal
     assert moved["unknown_sources"] == 1
 
 
 def test_late_reply_leaves_the_gsi_qp_alone(boot):
-    (vm,) = boot("rust", rdma_core="latest", **EXACTING)
+    (vm,) = boot("rust", rdma_core="latest", **STRICT)
     audit, (before,) = Audit(vm), gsi_qps(vm)
     with opened(vm) as process:
         qp, _ = rc_pair(process, process.pd())
-        vm.model("timeout 20")
+        vm.model(SHORT_TIMEOUT)
         vm.model("fault SET_QP_STATE 1 late next")
         with pytest.raises(TimeoutError):
             process.modify(qp, qp_state=ERR)
         # Unless the driver has sent a command by itself, this one gets the late reply.
         with contextlib.suppress(TimeoutError):
             process.modify(qp, qp_state=ERR)
-        vm.model("timeout 30000")
+        vm.model(DEFAULT_TIMEOUT)
     connect(vm, seconds=60)
     assert gsi_qps(vm)[0]["sq_id"] == before["sq_id"]
     audit.stop_and_check()
@@ -193,7 +193,7 @@ def test_late_reply_leaves_the_gsi_qp_alone(boot):
 
 def test_each_port_has_a_gsi_qp(boot):
     (vm,) = boot("rust", rdma_core="latest", fresh=True, model_options=("--set", "ports=2"))
-    second, count = "198.51.100.1", objects(vm)["gid"]
+    second, count = OTHER_SUBNET_ADDRESS, objects(vm)["gid"]
     vm.run(f"ip link set eth1 up && ip address add {second}/24 dev eth1")
     until(lambda: objects(vm)["gid"] > count)
     shown = json.loads(vm.run("rdma -j res show qp"))
@@ -207,7 +207,8 @@ def test_each_port_has_a_gsi_qp(boot):
     (line,) = lines(log)
     assert "port 2: restarting the GSI QP" in line
 
-    vm.model(f"set features {vm.model('settings')['features'] & ~(1 << 15)}")
+    features = vm.model("settings")["features"] & ~(1 << Feature.GSI_ON_EVERY_PORT)
+    vm.model(f"set features {features}")
     reload_driver(vm)
     assert len(gsi_qps(vm)) == 1
     connect(vm)
@@ -218,8 +219,7 @@ def firmware_with(vm: Guest, **limits: int) -> Iterator[KernelLog]:
     vm.use("none")
     log = KernelLog(vm)
     with settings(vm, **limits):
-        vm.run("use-driver rust")
-        await_gids(vm)
+        reload_driver(vm)
         yield log
         vm.use("none")
 

@@ -5,8 +5,13 @@ import pytest
 
 from lab.consumers import measure, pass_cases, run_cases
 from lab.guest import Guest
+from lab.network import RPING_PORT
 from support.audit import OTHER_DEVICE
+from support.hardware import Feature, Vendor
 from support.state import firmware_without, settings
+from support.uverbs import WcStatus
+from support.vms import KERNELS
+from support.workloads import CASES
 
 # Where Soft-RoCE fails a case: the check that stops it, and the cause.
 NO_MODERATION = "is -95, not 0"
@@ -38,29 +43,77 @@ SOFT_ROCE_FAILURES = {
 # These take most of the time, and none of the behaviours of OTHER_DEVICE has a part in them.
 LONG = ("ud_cq_sizes", "rc_rsn_wrap", "ud_deepest_queues", "rc_deepest_queues")
 
-EXTENDED_WQE, POWER_OF_TWO_SQ, MSN_IN_WQE, PAGE_LIST_IN_SGL = 9, 14, 7, 8
-
 # The vendor's error codes for each ib_wc_status, from rdma-core's providers/mana and the kernel's
-# kernel RC patches. A NAK for an invalid request (0x161) has the specification's status.
+# kernel RC patches. NAK_INVALID_REQUEST has the status that the specification gives it.
 STATUS_OF_CODES = {
-    1: [0x005, 0x102, 0x10F],
-    2: [0x109, 0x201, 0x205, 0x209, 0x20A, 0x20B, 0x210, 0x211, 0x215, 0x216, 0x217],
-    4: [0x143, 0x1C3, 0x202, 0x203, 0x204, 0x206, 0x207, 0x208, *range(0x220, 0x228)],
-    5: [0x1C7],
-    8: [0x10B, 0x183],
-    9: [0x003, 0x161],
-    10: [0x043, 0x083, 0x0C3, 0x162],
-    11: [0x163],
-    12: [0x1C6],
-    13: [0x164],
-    19: [0x108, 0x10A, 0x10C, 0x111, 0x145, 0x185, 0x1C5, 0x212, 0x213, 0x214, 0x218],
-    21: [0x3FE],
+    WcStatus.LOC_LEN_ERR: [
+        Vendor.RX_PACKET_LENGTH,
+        Vendor.RX_MESSAGE_TOO_LONG,
+        Vendor.RX_READ_RESPONSE_LENGTH,
+    ],
+    WcStatus.LOC_QP_OP_ERR: [
+        Vendor.RX_WQE_MALFORMED,
+        Vendor.TX_WQE_CORRUPT,
+        Vendor.TX_WQE_BUS_ERROR,
+        Vendor.TX_SGE_BUS_ERROR,
+        Vendor.TX_QUEUE_STATE,
+        Vendor.TX_CLIENT_MISBEHAVES,
+        Vendor.TX_WQE_SIZE,
+        Vendor.TX_WQE_MALFORMED,
+        Vendor.TX_WQE_UNSUPPORTED,
+        Vendor.TX_MESSAGE_LENGTH,
+        Vendor.TX_MTU,
+    ],
+    WcStatus.LOC_PROT_ERR: [
+        Vendor.RX_SGE_INVALID,
+        Vendor.RX_SGE_RANGE,
+        Vendor.TX_WQE_RIGHTS,
+        Vendor.TX_WQE_RANGE,
+        Vendor.TX_WQE_INVALID,
+        Vendor.TX_SGE_RIGHTS,
+        Vendor.TX_SGE_RANGE,
+        Vendor.TX_SGE_INVALID,
+        Vendor.KEY_MISSING,
+        Vendor.KEY_INDEX,
+        Vendor.KEY_TAG,
+        Vendor.KEY_PD,
+        Vendor.KEY_RIGHTS,
+        Vendor.KEY_TOO_MANY_PAGES,
+        Vendor.KEY_TOO_FEW_PAGES,
+        Vendor.KEY_STATE,
+    ],
+    WcStatus.WR_FLUSH_ERR: [Vendor.RX_POSTED_AT_DISABLE],
+    WcStatus.LOC_ACCESS_ERR: [Vendor.RX_WRONG_FUNCTION, Vendor.RX_SGE_RIGHTS],
+    WcStatus.REM_INV_REQ_ERR: [Vendor.RX_INVALID_REQUEST, Vendor.NAK_INVALID_REQUEST],
+    WcStatus.REM_ACCESS_ERR: [
+        Vendor.RX_RKEY_INVALID,
+        Vendor.RX_RKEY_RIGHTS,
+        Vendor.RX_RKEY_RANGE,
+        Vendor.NAK_REMOTE_ACCESS,
+    ],
+    WcStatus.REM_OP_ERR: [Vendor.NAK_REMOTE_OPERATION],
+    WcStatus.RETRY_EXC_ERR: [Vendor.RETRIES_EXCEEDED],
+    WcStatus.RNR_RETRY_EXC_ERR: [Vendor.RNR_RETRIES_EXCEEDED],
+    WcStatus.FATAL_ERR: [
+        Vendor.RX_CLIENT_MISBEHAVES,
+        Vendor.RX_WRONG_CLIENT,
+        Vendor.RX_BUS_ERROR,
+        Vendor.RX_NO_WQE,
+        Vendor.RX_WQE_INVALID,
+        Vendor.RX_WQE_RIGHTS,
+        Vendor.RX_WQE_RANGE,
+        Vendor.TX_QP_STATE,
+        Vendor.TX_BAD_NPT,
+        Vendor.TX_UNKNOWN_SOURCE,
+        Vendor.TX_WRONG_FUNCTION,
+    ],
+    WcStatus.GENERAL_ERR: [Vendor.UNASSIGNED],
 }
 
 
 def short_cases(vm: Guest) -> list[str]:
     measure(vm, "ud_source_address")
-    cases = vm.run("cat /sys/kernel/debug/verbs_test/cases").split()
+    cases = vm.run(f"cat {CASES}/cases").split()
     return [case for case in cases if case not in LONG]
 
 
@@ -87,7 +140,7 @@ def test_cases(boot):
     assert_nothing_left(vm)
 
 
-@pytest.mark.parametrize("kernel", ["stock", pytest.param("debug", marks=pytest.mark.stress)])
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_long_cases(boot, kernel):
     (vm,) = boot("rust", kernel=kernel)
     figures = pass_cases(vm, *LONG, timeout=900)
@@ -134,7 +187,9 @@ def test_vendor_errors(boot):
     assert {case: figure["status"] for case, figure in figures.items()} == expected
 
 
-@pytest.mark.parametrize("feature", [EXTENDED_WQE, POWER_OF_TWO_SQ], ids=["bit-9", "bit-14"])
+@pytest.mark.parametrize(
+    "feature", [Feature.EXTENDED_WQE, Feature.POWER_OF_TWO_SQ], ids=["bit-9", "bit-14"]
+)
 def test_firmware_without_kernel_rc(boot, feature):
     (vm,) = boot("rust")
     count = "dmesg | grep -c 'kernel RC' || true"
@@ -142,15 +197,15 @@ def test_firmware_without_kernel_rc(boot, feature):
     with firmware_without(vm, feature):
         pass_cases(vm, "ud_rc_refused")
         rping = f"rping -a {vm.address} -C 2 -V"
-        server = vm.start(f"{rping} -s")
-        vm.run(f"wait-listening rdma 7174 && {rping} -c")
+        server = vm.start_server(f"{rping} -s", "rdma", RPING_PORT)
+        vm.run(f"{rping} -c")
         server.wait()
         assert int(vm.run(count)) == before + 1
 
 
 def test_firmware_without_the_optional_features(boot):
     (vm,) = boot("rust")
-    with firmware_without(vm, MSN_IN_WQE, PAGE_LIST_IN_SGL):
+    with firmware_without(vm, Feature.MSN_IN_WQE, Feature.PAGE_LIST_IN_SGL):
         pass_cases(vm, "rc_random_lists", "rc_short_page_lists", "rc_longest_page_list")
 
 

@@ -3,12 +3,12 @@
 
 import pytest
 
-from support.audit import EXACTING
 from support.command_faults import sweep_group
+from support.vms import STRICT
 
 
 @pytest.mark.stress
 @pytest.mark.parametrize("group", ["probes"])
 def test_every_command(boot, seed, group, record_property):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     record_property("cases", sweep_group(vm, seed, group))

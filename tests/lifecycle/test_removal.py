@@ -6,8 +6,9 @@ import time
 
 import pytest
 
-from support.audit import EXACTING, Audit
+from support.audit import Audit
 from support.load import Ledger, export_disk
+from support.model import DEFAULT_TIMEOUT, gsi_qps, tolerated
 from support.state import (
     KernelLog,
     await_gids,
@@ -19,10 +20,9 @@ from support.state import (
     until,
 )
 from support.uverbs import DEVICE_FATAL, PAGE, Process, refused
+from support.vms import KERNELS, STRICT
 from support.work import SQ_DOORBELL, check_write, rc_pair
 from support.workloads import DEVICES, DRIVER, bind
-
-KERNELS = ["stock", pytest.param("debug", marks=pytest.mark.stress)]
 
 
 def check_device(vm) -> None:
@@ -41,15 +41,14 @@ def test_unbind_under_doorbells(boot, kernel):
     check_write(process, pd, qp)
 
     # The kernel destroys a process's queues before it takes the doorbell page away.
-    vm.model("tolerate on")
-    known, rung = len(vm.model("violations")["tolerated"]), vm.model("counters")["doorbells"]
     doorbell = {"address": process.doorbells + SQ_DOORBELL, "value": qp.sq.tail << 32 | qp.sq.id}
-    process.send("store", **doorbell, repeat=1)
-    until(lambda: vm.model("counters")["doorbells"] > rung + 10)
-    bind(shell(vm), DEVICES["rdma"], "unbind")
-    assert (vm.model("objects")["rdma_total"], pinned_pages(vm)) == (0, pinned)
-    assert all("doorbell" in text for text in vm.model("violations")["tolerated"][known:])
-    vm.model("tolerate off")
+    with tolerated(vm) as violations:
+        rung = vm.model("counters")["doorbells"]
+        process.send("store", **doorbell, repeat=1)
+        until(lambda: vm.model("counters")["doorbells"] > rung + 10)
+        bind(shell(vm), DEVICES["rdma"], "unbind")
+        assert (vm.model("objects")["rdma_total"], pinned_pages(vm)) == (0, pinned)
+    assert all("doorbell" in text for text in violations)
 
     process.send("store", **doorbell)
     process.answer()
@@ -70,7 +69,7 @@ def test_servicing_while_connecting(boot, kernel):
     before = vm.model("objects")
 
     def posted() -> int:
-        return sum(qp["sq_tail"] for qp in vm.model("qps")["qps"] if qp["type"] == "GSI")
+        return sum(qp["sq_tail"] for qp in gsi_qps(vm))
 
     vm.model("stall")
     start = posted()
@@ -111,7 +110,7 @@ def test_reset_with_live_regions(boot, kernel):
 @pytest.mark.parametrize("where", ["device", "network"])
 def test_first_nvme_connect_has_stalled(boot, where):
     """Its connection request is never sent, or never answered. It holds a pooled CQ."""
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     audit, ledger = Audit(vm), Ledger(vm, vm)
     export_disk(vm)
     with settings(vm, lose_percent=100 * (where == "network")):
@@ -129,11 +128,11 @@ def test_first_nvme_connect_has_stalled(boot, where):
 
 
 def test_signal_does_not_shorten_the_wait_for_nvme(boot):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     audit, ledger = Audit(vm), Ledger(vm, vm)
     export_disk(vm)
     ledger.connect()
-    vm.model("timeout 30000")
+    vm.model(DEFAULT_TIMEOUT)
     vm.model("fault DESTROY_MR 1+ late 15")
     fired = vm.model("counters")["faults_fired"]
     unbind = vm.start(f"echo {DEVICES['rdma']} >{DRIVER}/unbind")

@@ -11,6 +11,7 @@ import pytest
 
 from lab import kernels, system
 from lab.guest import Guest
+from support import selftest
 
 pytestmark = pytest.mark.stress
 
@@ -36,16 +37,8 @@ def link_up(vm: Guest) -> None:
 
 def selftest_passes(vm: Guest) -> str:
     report = vm.run("mana-rdma-selftest")
-    assert report.splitlines()[-1].startswith("PASS")
-    assert report.count("bytes arrived intact") == 2
+    selftest.assert_passed(report)
     return report
-
-
-def selftest_failure(vm: Guest) -> str:
-    job = vm.start("mana-rdma-selftest")
-    report = job.wait(check=False)
-    assert job.status == 1, report
-    return report.splitlines()[-1]
 
 
 def initramfs(machine: system.System) -> str:
@@ -130,7 +123,7 @@ class TestPackageAfterReboot:
     def test_the_selftest_fails_with_the_link_down(self, vm):
         vm.model("link down")
         vm.run("until rdma link show mana_0/1 | grep -q 'state DOWN'; do sleep 0.1; done")
-        assert "FAIL: the link is down" in selftest_failure(vm)
+        assert "FAIL: the link is down" in selftest.failure(vm)
         vm.model("link up")
 
     def test_a_refused_signature_leaves_mana_ib_and_the_selftest_fails(self, vm):
@@ -138,11 +131,11 @@ class TestPackageAfterReboot:
         vm.run("echo 1 >/sys/module/module/parameters/sig_enforce")
         vm.run("rmmod mana_ib mana_rdma && udevadm trigger --settle -c add -s auxiliary")
         assert drivers(vm) == both("mana_ib")
-        assert "FAIL: the C driver mana_ib is bound" in selftest_failure(vm)
+        assert "FAIL: the C driver mana_ib is bound" in selftest.failure(vm)
 
     def test_the_selftest_fails_without_a_nic(self, vm):
         vm.run("echo 1 >/sys/class/net/eth0/device/remove")
-        assert "FAIL: there is no MANA NIC" in selftest_failure(vm)
+        assert "FAIL: there is no MANA NIC" in selftest.failure(vm)
 
 
 def test_a_second_kernel_without_a_build_gets_mana_ib(upgraded):
@@ -150,7 +143,7 @@ def test_a_second_kernel_without_a_build_gets_mana_ib(upgraded):
     with upgraded.boot(upgraded.old_release) as vm:
         assert vm.run("uname -r").strip() == upgraded.old_release
         assert drivers(vm) == both("mana_ib")
-        assert "mana_rdma is not installed for this kernel" in selftest_failure(vm)
+        assert "mana_rdma is not installed for this kernel" in selftest.failure(vm)
 
 
 def test_removing_the_package_restores_mana_ib(upgraded):

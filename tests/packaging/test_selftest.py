@@ -9,6 +9,8 @@ import pytest
 from lab import root
 from lab.cache import PROJECT
 from lab.guest import Guest
+from lab.network import OTHER_SUBNET_ADDRESS
+from support import selftest
 
 SELFTEST = "packaging/mana-rdma-selftest"
 
@@ -20,10 +22,7 @@ def outside(*arguments: str) -> subprocess.CompletedProcess:
 
 
 def failure(vm: Guest, arguments: str) -> str:
-    job = vm.start(f"{SELFTEST} {arguments}")
-    report = job.wait(check=False)
-    assert job.status == 1, report
-    return report.splitlines()[-1]
+    return selftest.failure(vm, f"{SELFTEST} {arguments}")
 
 
 def test_the_manual_page_has_every_option():
@@ -61,15 +60,14 @@ def test_passes_with_a_peer(boot, rdma_core, ipv6):
     advice = listener.expect(r"run on the peer: mana-rdma-selftest (.*)\n")[1]
     assert advice.endswith(server.address6 if ipv6 else server.address)
     for report in (client.run(f"{SELFTEST} {advice}"), listener.wait()):
-        assert report.count("bytes arrived intact") == 2
-        assert report.splitlines()[-1].startswith("PASS")
+        selftest.assert_passed(report)
 
 
 @pytest.mark.stress
 def test_names_what_is_wrong_with_an_address(boot):
     client, server = boot("rust", "rust")
     assert f"Does {server.address} run" in failure(client, f"--timeout 5 {server.address}")
-    assert "no route to 198.51.100.1" in failure(client, "198.51.100.1")
+    assert f"no route to {OTHER_SUBNET_ADDRESS}" in failure(client, OTHER_SUBNET_ADDRESS)
     assert "not an address of an active MANA port" in failure(client, f"--listen {server.address}")
 
 

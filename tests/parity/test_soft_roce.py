@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lab import root
+from lab import network, root
 from support.traffic import PROGRAMS, pingpong, rping
 
 
@@ -41,7 +41,8 @@ def test_tshark_decodes_the_link(boot):
 
     bad = "_ws.malformed || _ws.expert.severity == error || (udp.dstport == 4791 && !infiniband)"
     assert tshark(capture, bad, "frame.number") == []
-    sent = tshark(capture, "infiniband && eth.src == 02:00:00:00:00:01", "infiniband.bth.opcode")
+    sent = tshark(capture, f"infiniband && eth.src == {network.mac(1)}", "infiniband.bth.opcode")
+    # The opcodes of the base transport header.
     send, write, read = {0, 1, 2, 4}, {6, 7, 8}, {12, 13, 14, 15}
     acknowledge, datagram = 17, 100
     assert set(map(int, sent)) >= {*send, *write, *read, acknowledge, datagram}

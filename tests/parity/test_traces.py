@@ -12,7 +12,8 @@ import pytest
 import tomli
 
 from lab.guest import Guest
-from lab.network import gid
+from lab.network import SPARE_ADDRESS, gid
+from support.hardware import ACTIVITY_ID
 from support.objects import ON_ETHERNET, ON_RDMA, live
 from support.state import ethernet_down
 from support.uverbs import Process
@@ -20,12 +21,12 @@ from support.uverbs import Process
 INTENDED = tomli.loads(Path(__file__).with_name("trace_differences.toml").read_text())["difference"]
 
 KINDS = ["probe", "gid", "counters", *ON_RDMA, *ON_ETHERNET, "remove"]
-ACTIVITY_ID = slice(2 * 36, 2 * 40)
+ACTIVITY_DIGITS = slice(2 * ACTIVITY_ID, 2 * (ACTIVITY_ID + 4))
 DEVICE = "/sys/class/infiniband/mana_0"
 
 
 def add_and_delete_gids(vm: Guest) -> None:
-    for address in ("192.0.2.77", "fd00::7"):
+    for address in (SPARE_ADDRESS, "fd00::7"):
         vm.run(
             f"set -e; ip address add {address} dev eth0; "
             f"index=$(gid-index mana_0 {gid(address).hex()}); ip address del {address} dev eth0; "
@@ -64,8 +65,8 @@ def record(vm: Guest, driver: str) -> dict[str, list[dict]]:
 def masked(entry: dict) -> str:
     """The model has masked handles and addresses. mana.ko's running activity id is one more."""
     request = entry["request"]
-    activity = "........" if request[ACTIVITY_ID].strip("0") else request[ACTIVITY_ID]
-    return request[: ACTIVITY_ID.start] + activity + request[ACTIVITY_ID.stop :]
+    activity = "........" if request[ACTIVITY_DIGITS].strip("0") else request[ACTIVITY_DIGITS]
+    return request[: ACTIVITY_DIGITS.start] + activity + request[ACTIVITY_DIGITS.stop :]
 
 
 def changed_bytes(c: dict, rust: dict) -> list[str]:

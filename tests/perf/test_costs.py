@@ -5,7 +5,7 @@ import pytest
 
 from lab import measurements
 from lab.consumers import measure
-from lab.measurements import COUNTING
+from support.vms import COUNTING
 
 
 @pytest.mark.parametrize("queue", ["send", "receive"])
@@ -28,7 +28,7 @@ def test_no_more_commands_than_the_c_driver(boot):
 
 
 def counting_vm(boot):
-    return boot("rust", icount=COUNTING.icount, cpus=COUNTING.cpus)[0]
+    return boot("rust", **COUNTING)[0]
 
 
 def test_moderation_holds_a_completion_no_longer_than_its_period(boot):

@@ -4,9 +4,9 @@
 import pytest
 
 from lab.consumers import measure
-from lab.measurements import COUNTING
 from support.state import opened
 from support.uverbs import PAGE
+from support.vms import COUNTING
 from support.work import check_write, connect
 
 
@@ -39,7 +39,7 @@ def for_kernel(vm, count: int) -> dict[str, int]:
 @pytest.mark.parametrize("count", [10, pytest.param(200, marks=pytest.mark.stress)])
 @pytest.mark.parametrize("load", [for_program, for_kernel])
 def test_cost_for_each_object_is_flat(boot, load, count, record_property):
-    (vm,) = boot("rust", icount=COUNTING.icount, cpus=COUNTING.cpus)
+    (vm,) = boot("rust", **COUNTING)
     # A reply that comes before its caller sleeps saves a fifth of a destroy's instructions, and the
     # host's scheduler would decide that. With late replies, each command sleeps in both runs.
     vm.model("fault any 1+ late 2")

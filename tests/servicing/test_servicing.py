@@ -11,22 +11,31 @@ from collections.abc import Iterator
 import pytest
 
 from lab.guest import Guest
-from support.audit import EXACTING, Audit
+from support.audit import Audit
+from support.hardware import Event
 from support.load import Ledger, await_controller, await_progress, export_disk
+from support.model import DEFAULT_TIMEOUT, SHORT_TIMEOUT, tolerated
 from support.outages import WAYS
-from support.state import KernelLog, await_gids, commands, objects, pinned_pages, until
+from support.state import (
+    KernelLog,
+    await_gids,
+    commands,
+    objects,
+    pinned_pages,
+    reload_driver,
+    until,
+)
 from support.uverbs import DEVICE_FATAL, Process, refused
+from support.vms import STRICT
 from support.work import check_write, rc_pair
 
 
 @contextlib.contextmanager
 def late_doorbells(vm: Guest) -> Iterator[None]:
     """The core destroys a process's queues before it takes the doorbell page away."""
-    known = len(vm.model("violations")["tolerated"])
-    vm.model("tolerate on")
-    yield
-    vm.model("tolerate off")
-    for text in vm.model("violations")["tolerated"][known:]:
+    with tolerated(vm) as violations:
+        yield
+    for text in violations:
         assert text.startswith("doorbell") and int(text.split()[4].strip(",")) > 2, text
 
 
@@ -61,8 +70,7 @@ class Load:
         bystander.close()
         await_controller(vm, "live")
         await_progress(ledger.job, dots=2)
-        ledger.stop()
-        ledger.verify()
+        ledger.stop_and_verify()
 
     def end(self) -> None:
         self.vm.end_jobs()
@@ -70,7 +78,7 @@ class Load:
 
 
 def test_sample(boot, seed):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     audit, load = Audit(vm), Load(vm)
     load.survive(random.Random(seed).choice(["suspend", "unbind", "remove", "rmmod"]))
     load.end()
@@ -94,8 +102,7 @@ def test_every_way(boot):
         assert remote.has_controller()
     await_controller(peer, "live")
     await_progress(remote.job, dots=8)
-    remote.stop()
-    remote.verify()
+    remote.stop_and_verify()
     remote.disconnect()
     load.end()
     audit.stop_and_check()
@@ -103,19 +110,18 @@ def test_every_way(boot):
 
 def test_idle_controller_is_kept(boot):
     """The host's recovery takes seconds, as on a starved machine, and destroys no QP meanwhile."""
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     audit, ledger = Audit(vm), Ledger(vm, vm)
     export_disk(vm)
     ledger.connect()
-    vm.model("timeout 30000")
+    vm.model(DEFAULT_TIMEOUT)
     vm.model("fault DESTROY_MR 1+ late 100")
     with WAYS["suspend"](vm):
         vm.model("fault clear")
         assert ledger.has_controller()
     await_controller(vm, "live")
     ledger.start()
-    ledger.stop()
-    ledger.verify()
+    ledger.stop_and_verify()
     ledger.disconnect()
     assert audit.stop_and_check() == 0
 
@@ -159,11 +165,10 @@ def test_host_that_does_not_wait(boot):
     vm.model("service suspend")
     until(lambda: not objects(vm)["adapter"], seconds=90)
     vm.model("fault clear")
-    assert "service type:135" in log.read()
+    assert f"service type:{Event.RESET_REQUEST}" in log.read()
     await_gids(vm)
     await_progress(ledger.job, dots=8)
-    ledger.stop()
-    ledger.verify()
+    ledger.stop_and_verify()
 
 
 @pytest.mark.stress
@@ -179,8 +184,7 @@ def test_reconnect_during_removal(boot):
         assert "Failed reconnect attempt" in log.read()
         vm.model("resume")
     await_progress(ledger.job, dots=8)
-    ledger.stop()
-    ledger.verify()
+    ledger.stop_and_verify()
 
 
 @pytest.mark.stress
@@ -198,19 +202,18 @@ def test_reset_behind_a_command(boot):
     assert re.search(r"I/O tag .* timeout", log.read())
     await_gids(vm)
     await_progress(ledger.job, dots=8)
-    ledger.stop()
-    ledger.verify()
+    ledger.stop_and_verify()
 
 
 @pytest.mark.stress
 def test_dead_firmware(boot):
     """Nothing is answered or completed. Consumers drain, and the memory waits for the reset."""
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     audit, load = Audit(vm), Load(vm)
     load.ledger.start()
     pinned, process = pinned_pages(vm), Process(vm).open()
     process.mr(process.pd(), 1 << 20)
-    vm.model("timeout 20")
+    vm.model(SHORT_TIMEOUT)
     vm.model("stall")
     vm.model("fault any 1+ drop")
     await_controller(vm, "connecting")
@@ -253,8 +256,7 @@ def test_soak(boot, seed, record_property):
         if cycle in (49, 199):
             memory.append(kernel_memory(vm))
     load.end()
-    vm.run("use-driver rust")
-    await_gids(vm)
+    reload_driver(vm)
     assert (vm.model("objects"), pinned_pages(vm)) == (before, pinned)
     record_property("KiB per cycle", (memory[1] - memory[0]) / 150)
     assert memory[1] - memory[0] < 150 * 32

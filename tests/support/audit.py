@@ -7,12 +7,6 @@ from typing import ClassVar
 from lab.guest import Guest
 from support.state import KernelLog, await_gids, pinned_pages, reprobe
 
-# On one CPU in lockstep with the model, a reply always beats the 1 ms to which mana.ko cuts its
-# wait, so only the chosen command times out. The IOMMU shows each page that is let go too soon.
-EXACTING = {"kernel": "debug", "cpus": 1, "lockstep": True, "iommu": True}
-# Each probe maps a buffer for every receive of the GSI QP.
-EXACTING["kernel_arguments"] = ("ib_core.recv_queue_size=64",)
-
 # The opposite of the model's default for each behaviour that no public source settles.
 OTHER_DEVICE = {
     "unsignalled_ud_cqes": 0,

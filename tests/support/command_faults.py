@@ -6,9 +6,10 @@ import random
 import struct
 
 from support.audit import Audit
+from support.hardware import BODY, MORE_PAGES, RESPONSE_SIZE, STATUS
+from support.model import SHORT_TIMEOUT
 from support.state import objects, pinned_pages, reprobe
 from support.uverbs import Process
-from support.wire import BODY, MORE_PAGES, STATUS
 from support.workloads import GROUPS, KERNEL, prepared
 
 STATUSES = [struct.pack("<I", status).hex() for status in (2, MORE_PAGES, 1 << 31, 2**32 - 1)]
@@ -47,7 +48,9 @@ def points(vm, run, seen: set) -> list[tuple[int, str, bool]]:
     }
     new = [nth for nth, context in found.items() if context not in seen]
     seen.update(found.values())
-    sizes = [struct.unpack_from("<I", bytes.fromhex(entry["raw"]), 28)[0] for entry in trace]
+    sizes = [
+        struct.unpack_from("<I", bytes.fromhex(entry["raw"]), RESPONSE_SIZE)[0] for entry in trace
+    ]
     return [(nth, names[nth], sizes[nth - 1] > BODY) for nth in new]
 
 
@@ -58,7 +61,7 @@ def hit(vm, workload: str, run, point: tuple, effect: str, words: str) -> set[st
     print(case)
     violations = vm.model("counters")["violations"]
     before, pinned = objects(vm), pinned_pages(vm) if effect == "refused" else None
-    vm.model("timeout 20")
+    vm.model(SHORT_TIMEOUT)
     vm.model(f"fault any {nth} {words}")
     try:
         run()

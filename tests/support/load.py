@@ -101,5 +101,9 @@ class Ledger:
     def verify(self) -> None:
         self.host.run(f"{self.command} {self.counts}")
 
+    def stop_and_verify(self) -> None:
+        self.stop()
+        self.verify()
+
     def disconnect(self) -> None:
         self.host.run(f"echo 1 >{self.controller}/delete_controller")

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from lab.guest import Guest
+from support.hardware import Feature
 from support.uverbs import Process
 
 
@@ -106,7 +107,7 @@ def reload_driver(vm: Guest) -> None:
 
 
 @contextlib.contextmanager
-def firmware_without(vm: Guest, *bits: int) -> Iterator[None]:
+def firmware_without(vm: Guest, *bits: Feature) -> Iterator[None]:
     features = vm.model("settings")["features"] & ~sum(1 << bit for bit in bits)
     with settings(vm, features=features):
         reload_driver(vm)

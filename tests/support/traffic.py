@@ -5,13 +5,7 @@ import functools
 import re
 
 from lab.guest import Guest
-
-
-def _exchange(client: Guest, server: Guest, port: str, serve: str, connect: str) -> list[str]:
-    """The outputs of both ends, which must succeed."""
-    job = server.start(serve)
-    server.run(f"wait-listening {port}")
-    return [client.run(connect), job.wait()]
+from lab.network import PERFTEST_PORT, RPING_PORT
 
 
 def pingpong(client: Guest, server: Guest, ipv6: bool = False, options: str = "") -> None:
@@ -19,7 +13,8 @@ def pingpong(client: Guest, server: Guest, ipv6: bool = False, options: str = ""
         f"ibv_rc_pingpong -d {vm.device} -g {vm.gid_index(ipv6)} -c -s 8192 -n 50 {options}"
         for vm in (server, client)
     )
-    for output in _exchange(client, server, "tcp 18515", serve, f"{connect} {server.address}"):
+    serving = server.start_server(serve, "tcp", PERFTEST_PORT)
+    for output in (client.run(f"{connect} {server.address}"), serving.wait()):
         assert "819200 bytes in" in output
         assert "invalid data" not in output
         assert (server.address6 if ipv6 else f"::ffff:{server.address}") in output
@@ -28,8 +23,7 @@ def pingpong(client: Guest, server: Guest, ipv6: bool = False, options: str = ""
 def rping(client: Guest, server: Guest, ipv6: bool = False) -> None:
     address = server.address6 if ipv6 else server.address
     command = f"exec stdbuf -oL rping -a {address} -C 20 -S 3000 -V -v"
-    serving = server.start(f"{command} -s")
-    server.run("wait-listening rdma 7174")
+    serving = server.start_server(f"{command} -s", "rdma", RPING_PORT)
     for vm, job in ((client, client.start(f"{command} -c")), (server, serving)):
         if vm.device == "mana_0" and vm.rdma_core == "stable":
             # rping exits on a flushed receive. rdma-core 56's mana provider never returns one,
@@ -50,8 +44,9 @@ def bandwidth(verb: str, cm: bool, client: Guest, server: Guest, ipv6: bool = Fa
         + ("-R" if cm else f"-x {vm.gid_index(ipv6)}")
         for vm in (server, client)
     )
-    port = f"{'rdma' if cm else 'tcp'} 18515"
-    output, _ = _exchange(client, server, port, serve, f"{connect} {server.address}")
+    serving = server.start_server(serve, "rdma" if cm else "tcp", PERFTEST_PORT)
+    output = client.run(f"{connect} {server.address}")
+    serving.wait()
     assert re.search(r"^ *16384 +100 +[\d.]+ +[\d.]*[1-9]", output, re.MULTILINE), output
 
 

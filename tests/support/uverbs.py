@@ -15,13 +15,18 @@ from lab.guest import Guest
 from lab.network import gid
 
 PAGE = 4096
-HUGE_PAGE = 2 << 20
+MIB = 1 << 20
+HUGE_PAGE = 2 * MIB
 CQE_SIZE = 64
 
+# From ib_verbs.h: QP types, QP states and asynchronous events.
 RC, UC, UD, RAW_PACKET = 2, 3, 4, 8
 RESET, INIT, RTR, RTS, ERR = 0, 1, 2, 3, 6
 QP_FATAL, DEVICE_FATAL, PORT_ACTIVE, PORT_ERROR, GID_CHANGE = 1, 8, 9, 10, 18
+
+# Flags of the driver's request to create an RC QP.
 FIXED_WQES, MMQ = 1, 2
+
 HASH_KEY = bytes(range(1, 41))
 
 # rdma-core keeps this many bytes behind the ring of a requester SQ.
@@ -37,6 +42,23 @@ class Access(enum.IntFlag):
     ZERO_BASED = 32
     ON_DEMAND = 64
     RELAXED_ORDERING = 1 << 20
+
+
+class WcStatus(enum.IntEnum):
+    """`enum ib_wc_status`."""
+
+    LOC_LEN_ERR = 1
+    LOC_QP_OP_ERR = 2
+    LOC_PROT_ERR = 4
+    WR_FLUSH_ERR = 5
+    LOC_ACCESS_ERR = 8
+    REM_INV_REQ_ERR = 9
+    REM_ACCESS_ERR = 10
+    REM_OP_ERR = 11
+    RETRY_EXC_ERR = 12
+    RNR_RETRY_EXC_ERR = 13
+    FATAL_ERR = 19
+    GENERAL_ERR = 21
 
 
 # The bit of each attribute in `enum ib_qp_attr_mask`.

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from support.uverbs import CQE_SIZE, RC, Process, Ring
 
+# WQE opcodes, and CQE types.
 SEND, WRITE, READ = 2, 5, 7
 UC_SENT, RECEIVED, ACKNOWLEDGED, FAILED = 1, 3, 7, 34
 SQ_DOORBELL, RQ_DOORBELL, PSN_DOORBELL, CQ_DOORBELL = 0, 0x400, 0x408, 0x800
@@ -30,6 +31,17 @@ def post(process: Process, ring: Ring, register: int, wqe: bytes) -> None:
 
 def post_receive(process: Process, ring: Ring, buffer: bytes, flags=0, oob=(0, 0)) -> None:
     post(process, ring, RQ_DOORBELL, struct.pack("<4I", 0, 1 | 2 << 8 | flags, *oob) + buffer)
+
+
+def post_frame(process: Process, qp, buffer: bytes) -> None:
+    """Sends one Ethernet frame on a raw packet QP."""
+    header = struct.pack("<4I", 0, 1 | 2 << 8, qp.cq.id << 8, qp.vport_offset << 24)
+    post(process, qp.sq, SQ_DOORBELL, header + buffer)
+
+
+def arm(process: Process, cq, index: int) -> None:
+    """Asks for a completion event, having polled `index` entries."""
+    doorbell(process, CQ_DOORBELL, cq.id, 0, 1 << 31 | cq.cqe + index)
 
 
 def poll(process: Process, cq) -> SimpleNamespace:

@@ -6,11 +6,12 @@ import errno
 import pytest
 
 from lab.consumers import pass_cases
-from support.audit import EXACTING, Audit
+from support.audit import Audit
 from support.load import Ledger, await_progress, export_disk
 from support.state import opened, settings
 from support.traffic import PROGRAMS
 from support.uverbs import refused
+from support.vms import KERNELS, STRICT
 
 BOUNCING = {"kernel_arguments": ("swiotlb=force",), "stock_peer": True}
 
@@ -28,13 +29,12 @@ def run_nvme(host, target) -> Ledger:
 
 
 def end_nvme(ledger: Ledger) -> None:
-    ledger.stop()
-    ledger.verify()
+    ledger.stop_and_verify()
     ledger.disconnect()
 
 
 def test_iommu_and_a_lossy_link(boot, seed):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     assert vm.run("cat /sys/class/net/eth0/device/iommu_group/type") == "DMA\n"
     audit, before = Audit(vm), vm.model("counters")
     ledger = run_nvme(vm, vm)
@@ -47,7 +47,7 @@ def test_iommu_and_a_lossy_link(boot, seed):
 
 @pytest.mark.stress
 def test_iommu(boot):
-    (vm,) = boot("rust", **EXACTING)
+    (vm,) = boot("rust", **STRICT)
     audit = Audit(vm)
     pass_cases(vm, *CASES)
     for program in ("pingpong_events", "read_bw_cm"):
@@ -55,7 +55,7 @@ def test_iommu(boot):
     assert audit.stop_and_check() == 0
 
 
-@pytest.mark.parametrize("kernel", ["stock", pytest.param("debug", marks=pytest.mark.stress)])
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_bounce_buffers(boot, kernel):
     """ib_core pins no memory of a program that would have to bounce, whichever the driver."""
     vm, peer = boot("c", "rust", kernel=kernel, fresh=True, **BOUNCING)

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from lab import products
+from lab import network, products
 from support.state import await_gids
 
-MAC = "02:00:00:00:00:01"
+MAC = network.mac(1)
 
 
 def command_line() -> str:

@@ -3,13 +3,13 @@
 
 import errno
 import ipaddress
-import struct
 from types import SimpleNamespace
 
+from support.hardware import Event
+from support.model import eq_of, event
 from support.state import commands, ethernet_down, objects, opened, settings, until
 from support.uverbs import PAGE, Process, refused
-from support.wire import COMPLETION_EVENT
-from support.work import SQ_DOORBELL, poll, post, post_receive, sge
+from support.work import poll, post_frame, post_receive, sge
 
 RX_OKAY, TX_OKAY = 0x41, 0x60
 ARP = b"\x08\x06\x00\x01\x08\x00\x06\x04"
@@ -50,8 +50,7 @@ def test_raw_frames(boot):
         for slot in range(16):
             post_receive(process, wq.rq, sge(mr, slot * 256, 256))
         process.call("poke", address=mr.address + PAGE, data=question)
-        header = struct.pack("<4I", 0, 1 | 2 << 8, raw.cq.id << 8, raw.vport_offset << 24)
-        post(process, raw.sq, SQ_DOORBELL, header + sge(mr, PAGE, len(question)))
+        post_frame(process, raw, sge(mr, PAGE, len(question)))
         assert poll(process, raw.cq).type == TX_OKAY
 
         def frames():
@@ -202,10 +201,10 @@ def test_cq_outlives_its_id(boot):
         with ethernet_down(vm):
             cq = process.cq()
             process.raw_qp(process.pd(), cq).destroy()
-        (ethernets,) = (each for each in vm.model("cqs")["cqs"] if each["id"] == cq.id)
+        eq = eq_of(vm, cq.id)
         cq.destroy()
         # mana.ko warns of an event for a CQ that is not in its table.
-        vm.model(f"event {ethernets['eq']} {COMPLETION_EVENT} {struct.pack('<I', cq.id).hex()}")
+        vm.model(event(eq, Event.COMPLETION, cq.id))
         ping(vm, peer)
 
 

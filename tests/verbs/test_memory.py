@@ -6,13 +6,12 @@ import struct
 
 import pytest
 
+from support.hardware import Vendor
 from support.state import commands, objects, opened, pinned_pages
-from support.uverbs import HUGE_PAGE, PAGE, Access, refused
+from support.uverbs import HUGE_PAGE, MIB, PAGE, Access, refused
 from support.work import ACKNOWLEDGED, FAILED, READ, WRITE, equal, filled, rc_pair, request
 
 IOVA = 0x7654_0000_0000
-REMOTE_ACCESS_NAK = 0x162
-MIB = 1 << 20
 
 
 def page_list(vm) -> tuple[int, int]:
@@ -37,7 +36,7 @@ def check_region(process, pd, mr) -> None:
     assert equal(process, copy.address, mr.address, mr.size)
 
     failure = request(process, qp, WRITE, copy, 1, mr, mr.size)
-    assert (failure.type, failure.error) == (FAILED, REMOTE_ACCESS_NAK)
+    assert (failure.type, failure.error) == (FAILED, Vendor.NAK_REMOTE_ACCESS)
 
 
 def shuffled(process, size: int, piece: int) -> int:
@@ -195,7 +194,7 @@ def test_memory_windows(boot):
         mr = process.mr(pd, access=Access.ALL | Access.MW_BIND)
         windows[0].iova = mr.iova
         qp, _ = rc_pair(process, pd)
-        assert request(process, qp, WRITE, mr, 8, windows[0]).error == REMOTE_ACCESS_NAK
+        assert request(process, qp, WRITE, mr, 8, windows[0]).error == Vendor.NAK_REMOTE_ACCESS
 
 
 def test_access_rights(boot):
@@ -209,6 +208,6 @@ def test_access_rights(boot):
         ):
             mr, (qp, _) = process.mr(pd, access=access), rc_pair(process, pd)
             assert request(process, qp, allowed, local, 64, mr).type == ACKNOWLEDGED
-            assert request(process, qp, denied, local, 64, mr).error == REMOTE_ACCESS_NAK
+            assert request(process, qp, denied, local, 64, mr).error == Vendor.NAK_REMOTE_ACCESS
         with refused(errno.EOPNOTSUPP):
             process.mr(pd, access=Access.ON_DEMAND)

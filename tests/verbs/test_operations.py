@@ -7,6 +7,7 @@ import json
 import re
 
 from lab.consumers import pass_cases
+from support.hardware import BODY, Feature, Vendor
 from support.state import KernelLog, ethernet_down, firmware_without, model_qp, opened
 from support.uverbs import ERR, refused
 from support.work import check_write, rc_pair
@@ -103,7 +104,7 @@ def test_counters_are_mana_ibs(boot):
         (vm,) = boot(driver)
         for command, size in (("QUERY_VF_COUNTERS", 272), ("QUERY_DEVICE_COUNTERS", 32)):
             words = b"".join(word.to_bytes(4, "little") for word in range(1, size // 4 + 1))
-            vm.model(f"fault {command} 1 patch 32 {words.hex()}")
+            vm.model(f"fault {command} 1 patch {BODY} {words.hex()}")
         # One read fetches all of a directory's counters, which the kernel then keeps for a while.
         vm.run(f"{EACH} cat $each/rate_inc_events && echo 10000 >$each/lifespan; done")
         seen[driver] = counters(vm)
@@ -115,7 +116,7 @@ def test_counters_are_mana_ibs(boot):
     assert seen["rust"].items() > seen["c"].items()
     assert len(set(seen["c"].values())) == 34 + 6 + 1
 
-    with firmware_without(vm, 5):
+    with firmware_without(vm, Feature.DEVICE_COUNTERS):
         before = counters(vm)
         assert before.keys() == {path for path in seen["c"] if "/ports/" in path} | own | {
             "mana_0/hw_counters/lifespan"
@@ -149,5 +150,6 @@ def test_error_completion_is_traced(boot):
         pass_cases(vm, "rc_bad_local_key")
     (qpn,) = {line.split()[0] for line in lines}
     # The send with the bad key, and the send and the receive that are flushed.
-    assert lines == [f"{qpn} vendor_error={code}" for code in ("0x208", "0xfff", "0xfff")]
+    codes = Vendor.TX_SGE_INVALID, Vendor.FLUSHED, Vendor.FLUSHED
+    assert lines == [f"{qpn} vendor_error={code:#x}" for code in codes]
     vm.run("rmmod verbs_test")

@@ -6,7 +6,8 @@ import json
 
 import pytest
 
-from lab.network import gid
+from lab.network import OTHER_SUBNET_ADDRESS, gid
+from support.hardware import Feature
 from support.state import (
     await_gids,
     ethernet_down,
@@ -23,7 +24,7 @@ from support.uverbs import GID_CHANGE, PORT_ACTIVE, PORT_ERROR, refused
 from support.work import check_write, rc_pair
 
 DOWN, ACTIVE = 1, 4
-OTHER, OTHER6 = "198.51.100.1", "2001:db8:1::1"
+OTHER, OTHER6 = OTHER_SUBNET_ADDRESS, "2001:db8:1::1"
 
 
 def gid_table(vm, port: int = 1) -> list[str]:
@@ -198,7 +199,7 @@ def test_second_port(boot):
         assert port_event(process) == (PORT_ERROR, 2)
         until(lambda: objects(vm)["gid"] < count)
 
-    with firmware_without(vm, 6), opened(vm) as process:
+    with firmware_without(vm, Feature.MULTI_PORT), opened(vm) as process:
         assert process.call("query_device").phys_port_cnt == objects(vm)["mac"] == 1
     vm.use("none")
     assert vm.model("objects")["rdma_total"] == 0

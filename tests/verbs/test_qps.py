@@ -6,19 +6,19 @@ import struct
 
 import pytest
 
+from support.hardware import Feature
 from support.state import commands, firmware_without, model_qp, opened
 from support.uverbs import ERR, FIXED_WQES, INIT, MMQ, QP_FATAL, RESET, RTS, Process, refused
 from support.work import (
     ACKNOWLEDGED,
-    CQ_DOORBELL,
     READ,
     RECEIVED,
     SEND,
     UC_SENT,
     WRITE,
+    arm,
     check_write,
     connect,
-    doorbell,
     equal,
     filled,
     poll,
@@ -28,6 +28,7 @@ from support.work import (
     sge,
 )
 
+# Bits of the driver's response to alloc_ucontext.
 PD_NUMBERS, RC_EXTENSIONS, POWER_OF_TWO_SQ = 1, 2, 4
 
 
@@ -90,7 +91,8 @@ def test_rc_extensions(boot):
 
 def test_rc_on_older_firmware(boot):
     (vm,) = boot("rust")
-    with firmware_without(vm, 7, 9, 14), opened(vm) as process:
+    missing = Feature.MSN_IN_WQE, Feature.EXTENDED_WQE, Feature.POWER_OF_TWO_SQ
+    with firmware_without(vm, *missing), opened(vm) as process:
         assert process.context.out == struct.pack("<Q", PD_NUMBERS | RC_EXTENSIONS)
         pd = process.pd()
         qp, _ = rc_pair(process, pd)
@@ -153,7 +155,7 @@ def test_completion_event(boot):
         for vector in range(process.context.num_comp_vectors):
             cq = process.cq(comp_channel=channel, comp_vector=vector, user_handle=vector + 10)
             qp, _ = connect(process, process.rc_qp(pd, cq), process.rc_qp(pd, process.cq()))
-            doorbell(process, CQ_DOORBELL, cq.id, 0, 1 << 31 | cq.cqe)
+            arm(process, cq, 0)
             check_write(process, pd, qp)
             assert process.event(channel)[1] == vector + 10
 

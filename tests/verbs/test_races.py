@@ -2,30 +2,30 @@
 """Destroying against interrupts, posting against flush and reset, and ids that are reused."""
 
 import errno
-import struct
 
 import pytest
 
 from lab.consumers import measure, pass_cases
 from support.audit import OTHER_DEVICE, Audit
+from support.hardware import Event
+from support.model import eq_of, event
 from support.state import opened, settings
 from support.uverbs import refused
-from support.wire import COMPLETION_EVENT, QP_FATAL_EVENT
 
 
 def destroy_under_events(vm, rounds: int) -> None:
     """The process changes CPUs, so that most of the interrupts come on another."""
     errors = min(eq["id"] for eq in vm.model("eqs")["eqs"] if eq["rdma"])
 
-    def destroy_under(event: str, command: str, **handle) -> None:
+    def destroy_under(injection: str, command: str, **handle) -> None:
         process.send(command, **handle)
         # An EQ must not be overrun.
         for _ in range(200):
-            vm.model(event)
+            vm.model(injection)
             if process.job.output:
                 break
         process.answer()
-        vm.model(event)
+        vm.model(injection)
 
     with opened(vm) as process:
         pd, channel = process.pd(), process.call("create_comp_channel").fd
@@ -33,11 +33,11 @@ def destroy_under_events(vm, rounds: int) -> None:
             process.call("run_on", cpu=turn % vm.machine.options.cpus)
             cq = process.cq(comp_channel=channel, user_handle=turn)
             qp = process.rc_qp(pd, cq, user_handle=turn)
-            (eq,) = (each["eq"] for each in vm.model("cqs")["cqs"] if each["id"] == cq.id)
-            completion = f"event {eq} {COMPLETION_EVENT} {struct.pack('<I', cq.id).hex()}"
-            fatal = f"event {errors} {QP_FATAL_EVENT} {struct.pack('<I', qp.qpn).hex()}"
-            for event, fd in ((completion, channel), (fatal, None)):
-                vm.model(event)
+            eq = eq_of(vm, cq.id)
+            completion = event(eq, Event.COMPLETION, cq.id)
+            fatal = event(errors, Event.QP_FATAL, qp.qpn)
+            for injection, fd in ((completion, channel), (fatal, None)):
+                vm.model(injection)
                 assert process.event(fd)[1] == turn
             destroy_under(fatal, "destroy_qp", qp_handle=qp.handle)
             destroy_under(completion, "destroy_cq", cq_handle=cq.handle)

@@ -2,18 +2,20 @@
 """The device replaces completion events with throttle events, which name no CQ."""
 
 import errno
-import struct
 
 from lab.consumers import counted, pass_cases
 from support.state import driver_counter, ethernet_down, opened, settings
 from support.uverbs import PAGE, refused
-from support.work import CQ_DOORBELL, SQ_DOORBELL, check_write, connect, doorbell, poll, post, sge
+from support.work import (
+    arm,
+    check_write,
+    connect,
+    poll,
+    post_frame,
+    sge,
+)
 
 THROTTLES = "eq_throttle_events"
-
-
-def arm(process, cq, index: int) -> None:
-    doorbell(process, CQ_DOORBELL, cq.id, 0, 1 << 31 | cq.cqe + index)
 
 
 def assert_no_event(process, channel: int) -> None:
@@ -85,10 +87,9 @@ def test_raw_queue_wakes_its_program(boot):
     with ethernet_down(vm), opened(vm, "manae_0") as process, settings(vm, throttle=1):
         pd, channel = process.pd(), process.call("create_comp_channel").fd
         raw = process.raw_qp(pd, process.cq(comp_channel=channel, user_handle=7))
-        header = struct.pack("<4I", 0, 1 | 2 << 8, raw.cq.id << 8, raw.vport_offset << 24)
         for index in range(2):
             arm(process, raw.cq, index)
-            post(process, raw.sq, SQ_DOORBELL, header + sge(process.mr(pd, PAGE), 0, 60))
+            post_frame(process, raw, sge(process.mr(pd, PAGE), 0, 60))
             assert process.event(channel)[1] == 7
             poll(process, raw.cq)
         assert driver_counter(vm, THROTTLES, "manae_0") == before + 2

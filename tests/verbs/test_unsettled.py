@@ -7,10 +7,8 @@ import re
 from lab.cache import PROJECT
 from lab.consumers import counted, measure, pass_cases, run_cases
 from support.state import opened, settings
-from support.uverbs import refused
+from support.uverbs import WcStatus, refused
 from support.work import check_write, rc_pair
-
-LOCAL_PROTECTION_ERROR = 4
 
 
 def test_the_ledger_names_every_switch(boot):
@@ -52,7 +50,7 @@ def test_what_the_driver_can_only_pass_on(boot):
     (vm,) = boot("rust")
     assert measure(vm, "rc_invalidate_free_mr") == {"status": 0}
     with settings(vm, strict_invalidate=1, two_ud_sges=1, small_cqs=1), opened(vm) as process:
-        assert measure(vm, "rc_invalidate_free_mr") == {"status": LOCAL_PROTECTION_ERROR}
+        assert measure(vm, "rc_invalidate_free_mr") == {"status": WcStatus.LOC_PROT_ERR}
         assert "local QP operation error" in run_cases(vm, "ud_scatter_gather")["ud_scatter_gather"]
         largest = vm.model("settings")["max_qp_wr"]
         process.cq(largest)
