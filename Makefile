@@ -3,7 +3,9 @@
 KDIR ?= /lib/modules/$(shell uname -r)/build
 # Where the kernel's Rust metadata is rebuilt, if KDIR lacks it.
 METADATA ?= build/metadata
-export KDIR METADATA
+# The one folder of tests/ that `make stress` runs. Only the command line can set it.
+FOLDER :=
+export KDIR METADATA FOLDER
 
 .PHONY: module install uninstall deb run test stress lint kunit bench host clean help
 
@@ -27,8 +29,8 @@ run: host ## RDMA traffic between two VMs
 test: host ## lints, host tests, KUnit and VM tests
 	@scripts/check lint cargo vm
 
-stress: host ## the slow pairings, fault sweeps, runs on the debug kernel, installation and arm64
-	@scripts/pytest -m stress
+stress: host ## the long tests, or with FOLDER=NAME those of tests/NAME
+	@scripts/stress $${FOLDER:+"$$FOLDER"}
 
 lint: host ## the lints alone
 	@scripts/check lint
