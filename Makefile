@@ -7,7 +7,7 @@ METADATA ?= build/metadata
 FOLDER :=
 export KDIR METADATA FOLDER
 
-.PHONY: module install uninstall deb run test stress lint kunit bench host clean help
+.PHONY: module install uninstall deb run check test stress lint kunit bench host clean help
 
 module: ## build/module/mana_rdma.ko, for the running kernel or for KDIR
 	@kdir=$$(scripts/prepare-kdir "$$KDIR" "$$METADATA") && \
@@ -26,13 +26,16 @@ deb: ## the DKMS package, in build/
 run: host ## RDMA traffic between two VMs
 	@scripts/demo
 
+check: host ## lints, host tests and one VM test, without the debug kernel
+	@scripts/check quick-lint cargo smoke
+
 test: host ## lints, host tests, KUnit and VM tests
 	@scripts/check lint cargo vm
 
 stress: host ## the long tests, or with FOLDER=NAME those of tests/NAME
 	@scripts/stress $${FOLDER:+"$$FOLDER"}
 
-lint: host ## the lints alone
+lint: host ## all lints
 	@scripts/check lint
 
 kunit: host ## the KUnit suites alone, as KTAP

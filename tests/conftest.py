@@ -109,6 +109,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--seed", type=int, default=1, help="of the tests that choose at random")
 
 
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if "boot" in getattr(item, "fixturenames", ()):
+        item.add_marker("vm")
+
+
 @pytest.fixture
 def seed(request: pytest.FixtureRequest) -> int:
     return request.config.getoption("seed")

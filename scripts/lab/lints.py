@@ -82,3 +82,4 @@ LINTS: dict[str, Callable[[], Command]] = {
     "rustdoc": lambda: _kernel_clippy("rustdoc", kernels.stock(), "MANA_RDMA_DOCS=1"),
     "clippy-kunit": lambda: _kernel_clippy("clippy-debug", kernels.debug(), "MANA_RDMA_KUNIT=1"),
 }
+NEED_DEBUG_KERNEL = {"clippy-kunit"}

@@ -40,6 +40,7 @@ def vm(*arguments, stdin: bytes = b"") -> subprocess.CompletedProcess:
     return subprocess.run([VM, *arguments], input=stdin, capture_output=True, check=False)
 
 
+@pytest.mark.vm
 def test_command_and_its_surroundings(scratch, tmp_path):
     share = tmp_path / "my share,1"
     share.mkdir()
@@ -78,6 +79,7 @@ def test_command_and_its_surroundings(scratch, tmp_path):
     assert list(scratch.iterdir()) == []
 
 
+@pytest.mark.vm
 @pytest.mark.stress
 def test_a_warning_on_the_peer_and_a_violation_fail_the_run(tmp_path):
     result = vm(
@@ -90,6 +92,7 @@ def test_a_warning_on_the_peer_and_a_violation_fail_the_run(tmp_path):
     assert b"vm2: the kernel reported:" in result.stderr
 
 
+@pytest.mark.vm
 @pytest.mark.stress
 def test_a_panic_fails_the_run(scratch):
     result = vm("--driver", "none", "--", "sh", "-c", "echo c >/proc/sysrq-trigger")
@@ -98,6 +101,7 @@ def test_a_panic_fails_the_run(scratch):
     assert processes(scratch) == []
 
 
+@pytest.mark.vm
 @pytest.mark.stress
 def test_shell_on_a_terminal_and_nothing_left_after_a_kill(scratch):
     ours, theirs = pty.openpty()
@@ -141,6 +145,7 @@ def test_bad_options(arguments, message):
     assert b"Traceback" not in result.stderr
 
 
+@pytest.mark.vm
 @pytest.mark.stress
 def test_demo():
     """What `make run` shows."""

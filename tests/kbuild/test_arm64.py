@@ -10,7 +10,7 @@ from lab.guest import Guest
 from lab.machine import Link, Machine, Options
 from support import traffic
 
-pytestmark = pytest.mark.stress
+pytestmark = [pytest.mark.stress, pytest.mark.vm]
 
 
 @pytest.fixture(scope="module")

@@ -58,3 +58,10 @@ def test_a_host_without_apt_is_told_what_to_install(tmp_path):
     result = subprocess.run([script], env={"PATH": tmp_path}, capture_output=True, check=False)
     assert result.returncode == 1
     assert b"install python3 mmdebstrap bubblewrap uidmap" in result.stderr
+
+
+def test_stress_lists_the_folders_after_a_wrong_name():
+    command = ["make", "stress", "FOLDER=no such"]
+    result = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True, check=False)
+    assert result.returncode != 0
+    assert all(word in result.stderr for word in ("no such", "faults", "verbs"))

@@ -97,6 +97,7 @@ def test_dkms_signs_with_the_machines_key(upgraded):
     assert int(signer.replace(":", ""), 16) == int(key.removeprefix("serial="), 16)
 
 
+@pytest.mark.vm
 class TestPackageAfterReboot:
     @pytest.fixture(scope="class")
     def vm(self, upgraded):
@@ -138,6 +139,7 @@ class TestPackageAfterReboot:
         assert "FAIL: there is no MANA NIC" in selftest.failure(vm)
 
 
+@pytest.mark.vm
 def test_a_second_kernel_without_a_build_gets_mana_ib(upgraded):
     upgraded.apt(f"install --no-download linux-image-{upgraded.old_release}")
     with upgraded.boot(upgraded.old_release) as vm:
@@ -146,6 +148,7 @@ def test_a_second_kernel_without_a_build_gets_mana_ib(upgraded):
         assert "mana_rdma is not installed for this kernel" in selftest.failure(vm)
 
 
+@pytest.mark.vm
 def test_removing_the_package_restores_mana_ib(upgraded):
     with upgraded.copy() as machine:
         machine.apt("remove mana-rdma-dkms")
@@ -173,6 +176,7 @@ def test_a_failed_build_does_not_stop_a_kernel_upgrade(with_package):
         assert load_order(machine, "auxiliary:mana.rdma") == ["mana_ib"]
 
 
+@pytest.mark.vm
 def test_make_install_and_uninstall(with_clone):
     with with_clone.copy() as machine:
         machine.run(make(machine))

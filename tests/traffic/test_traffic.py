@@ -22,8 +22,16 @@ def test_ipv6(boot, pair, program):
     PROGRAMS[program](*boot(*pair.split("-")), ipv6=True)
 
 
-@pytest.mark.parametrize("program", ["pingpong", "rping"])
-@pytest.mark.parametrize("driver", ["c", "rust"])
+@pytest.mark.parametrize(
+    ("driver", "program"),
+    [
+        ("c", "pingpong"),
+        ("c", "rping"),
+        ("rust", "pingpong"),
+        # It covers probe, rdma_cm over the GSI QP, and SEND, READ and WRITE on a user QP.
+        pytest.param("rust", "rping", marks=pytest.mark.smoke),
+    ],
+)
 def test_own_address(boot, driver, program):
     (vm,) = boot(driver)
     PROGRAMS[program](vm, vm)
