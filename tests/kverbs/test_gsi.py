@@ -100,6 +100,7 @@ def test_each_fault(boot):
         assert len(lines(log)) <= 10 * (seconds / 5 + 1)
 
 
+@pytest.mark.stress
 def test_requests_move_to_the_new_qp(boot):
     """A request that the stalled device has not sent goes out at once, without ib_cm's retry."""
     (vm,) = boot("rust", rdma_core="latest", **STRICT)
@@ -136,6 +137,7 @@ def test_restart_is_repeated_until_it_works(boot):
     audit.stop_and_check()
 
 
+@pytest.mark.stress
 def test_source_address_is_deleted_while_ib_cm_retransmits(boot):
     (vm,) = boot("rust", rdma_core="latest", fresh=True)
     count, nobody = objects(vm)["gid"], network.ipv4(99)

@@ -107,7 +107,7 @@ def test_reset_with_live_regions(boot, kernel):
     assert "objects from quarantine" in log.read()
 
 
-@pytest.mark.parametrize("where", ["device", "network"])
+@pytest.mark.parametrize("where", ["device", pytest.param("network", marks=pytest.mark.stress)])
 def test_first_nvme_connect_has_stalled(boot, where):
     """Its connection request is never sent, or never answered. It holds a pooled CQ."""
     (vm,) = boot("rust", **STRICT)

@@ -11,8 +11,15 @@ from support.traffic import PROGRAMS, pingpong, rping
 
 
 @pytest.mark.parametrize("program", ["pingpong", "rping"])
-@pytest.mark.parametrize("role", ["client", "server"])
-@pytest.mark.parametrize("ipv6", [False, True], ids=["ipv4", "ipv6"])
+@pytest.mark.parametrize(
+    ("ipv6", "role"),
+    [
+        pytest.param(False, "client", id="ipv4-client", marks=pytest.mark.stress),
+        pytest.param(False, "server", id="ipv4-server"),
+        pytest.param(True, "client", id="ipv6-client"),
+        pytest.param(True, "server", id="ipv6-server", marks=pytest.mark.stress),
+    ],
+)
 def test_against_soft_roce(boot, ipv6, role, program):
     ours, theirs = boot("rust", "rxe", rdma_core="latest")
     client, server = (ours, theirs) if role == "client" else (theirs, ours)

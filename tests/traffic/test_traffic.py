@@ -1,23 +1,34 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Unmodified user-space programs between two MANA VMs. A pair is named client first."""
+"""Unmodified user-space programs between two MANA VMs.
+
+A pair names the client's driver first. The pair c-c tests only the model.
+"""
 
 import pytest
 
 from support.traffic import PROGRAMS
 
-# The C driver with itself vouches for the model alone.
-C_C = pytest.param("c-c", marks=pytest.mark.stress)
-
 
 @pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize("rdma_core", ["stable", "latest"])
-@pytest.mark.parametrize("pair", [C_C, "rust-c", "rust-rust"])
+@pytest.mark.parametrize(
+    ("pair", "rdma_core"),
+    [
+        pytest.param("c-c", "stable", marks=pytest.mark.stress),
+        pytest.param("c-c", "latest", marks=pytest.mark.stress),
+        ("rust-c", "stable"),
+        pytest.param("rust-c", "latest", marks=pytest.mark.stress),
+        pytest.param("rust-rust", "stable", marks=pytest.mark.stress),
+        ("rust-rust", "latest"),
+    ],
+)
 def test_ipv4(boot, pair, rdma_core, program):
     PROGRAMS[program](*boot(*pair.split("-"), rdma_core=rdma_core))
 
 
 @pytest.mark.parametrize("program", ["pingpong", "rping", "read_bw"])
-@pytest.mark.parametrize("pair", ["rust-rust", "c-rust", C_C])
+@pytest.mark.parametrize(
+    "pair", ["rust-rust", "c-rust", pytest.param("c-c", marks=pytest.mark.stress)]
+)
 def test_ipv6(boot, pair, program):
     PROGRAMS[program](*boot(*pair.split("-")), ipv6=True)
 
