@@ -15,7 +15,7 @@ from lab.machine import Link, Machine, Options
 
 
 class LeakError(AssertionError):
-    """What kmemleak found in a VM. Any of `tests` may be the cause, whichever test reports it."""
+    """A kmemleak report. Any of `tests`, which all used that VM, may have caused the leak."""
 
     def __init__(self, report: str, tests: list[str]) -> None:
         super().__init__(report)
@@ -42,7 +42,7 @@ class Rig:
         return self.guests[: len(drivers)]
 
     def close(self, session: pytest.Session) -> None:
-        """A scan for leaks takes a minute, so a long run has one for all of a VM's tests."""
+        """Stops the VMs. A kmemleak scan takes a minute, so only a stress run scans, once a VM."""
         with contextlib.closing(self.link):
             if not self.spoiled and any(
                 item.get_closest_marker("stress") for item in session.items
@@ -97,7 +97,7 @@ class Boot:
         return found
 
     def spoil(self) -> None:
-        """Keeps later tests off the VMs of a failed one, whose state is unknown."""
+        """Stops sharing the VMs of a failed test, because their state is unknown."""
         for rig in self.used:
             rig.spoiled = True
         for kind, rig in [*self.shared.items()]:
@@ -150,7 +150,7 @@ def boot(shared_rigs: dict, request: pytest.FixtureRequest) -> Iterator[Boot]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Function):
-    """Fails a test on whatever its kernels and models reported, as part of the test itself."""
+    """Fails the test itself, not its teardown, on a kernel report or a model violation."""
     booter = item.funcargs.get("boot")
     if booter is None:
         return (yield)

@@ -90,7 +90,7 @@ class Job:
         return line
 
     def write(self, data: bytes) -> None:
-        """Adds to the command's input. No data ends it."""
+        """Adds to the command's input. Empty `data` closes the input."""
         for start in range(0, max(len(data), 1), select.PIPE_BUF):
             self._until(lambda: self._wants_input, None)
             self._wants_input = False

@@ -11,7 +11,7 @@ from .cache import Command, cached, step
 
 
 def _apt(state: Path, program: str) -> list[str]:
-    """An apt command line that knows `suite` alone and keeps its lists in `state`."""
+    """An apt command line that knows only one suite, and keeps its lists in `state`."""
     options = {
         "Dir::Etc::SourceList": f"{root.inner(state)}/sources.list",
         "Dir::Etc::SourceParts": "/nonexistent",

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Things that take long to make, kept outside the checkout and keyed by their inputs."""
+"""Slow build products, kept outside the checkout and keyed by their inputs."""
 
 import contextlib
 import fcntl
@@ -35,7 +35,7 @@ def say(message: str) -> None:
 
 
 def run_main(main: Callable[[], int]) -> NoReturn:
-    """Exits with the status of `main`. A signal unwinds it, so that it cleans up."""
+    """Exits with the status of `main`. A signal raises SystemExit, so that cleanup runs."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda caught, _: sys.exit(128 + caught))
     try:

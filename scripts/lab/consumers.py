@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The kernel's users of the driver in a guest: the test consumer, and those of the manual."""
+"""Kernel ULPs in a guest: the verbs_test module, and the ULPs of docs/consumers.md."""
 
 import contextlib
 import re
@@ -44,7 +44,7 @@ def measure(guest: Guest, case: str, timeout: float = TIMEOUT) -> Figures:
 
 @contextlib.contextmanager
 def counted(guest: Guest) -> Iterator[Figures]:
-    """Afterwards, holds how far each of the model's counters has moved."""
+    """After the block, the dictionary holds the increase of each of the model's counters."""
     moved: Figures = {}
     before = guest.model("counters")
     yield moved
@@ -52,7 +52,7 @@ def counted(guest: Guest) -> Iterator[Figures]:
 
 
 def follow(guest: Guest, heading: str, **variables: str) -> None:
-    """Runs the commands that the manual gives under a heading."""
+    """Runs the commands that docs/consumers.md gives under a heading."""
     pattern = rf"^### {re.escape(heading)}\n[^#`]*(?:`[^`\n]+`[^#`]*)*^```sh\n(.*?)^```"
     block = re.search(pattern, MANUAL.read_text(), re.MULTILINE | re.DOTALL)
     if not block:

@@ -26,7 +26,7 @@ class Daemon:
         bwrap, *options = root.enter(command, binds=binds)
         reader, writer = os.pipe()
         with log.open("w") as output, open(reader) as info:
-            # As process 1 the program is bwrap's own child, so when bwrap ends all has ended.
+            # As process 1 the program is bwrap's own child, so no process outlives bwrap.
             self._process = subprocess.Popen(
                 [bwrap, "--as-pid-1", "--info-fd", str(writer), *options],
                 stdin=None if terminal else subprocess.DEVNULL,

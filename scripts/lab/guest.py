@@ -21,8 +21,8 @@ KERNEL_REPORT = re.compile(
     r"|INFO: (task|rcu|trying to register)|kmemleak: \d+ new|\[ cut here \]"
 )
 
-# mana.ko takes a link that is up down and up again without the netdev's lock when it lets go of the
-# function or resets it. Only lockdep sees that, and it does so with no RDMA driver loaded too.
+# mana.ko takes a link that is up down and up again without the netdev's lock when it removes or
+# resets the function. Only lockdep reports that, and it does so with no RDMA driver loaded too.
 MANA_KO_REPORT = re.compile(
     r"^.*WARNING: include/net/netdev_lock\.h.*\n(?:(?!.*end trace).*\n)*?"
     r".* mana_(?:remove|probe)\+.*\n(?:.*\n)*?.*end trace.*",

@@ -12,7 +12,7 @@ KTAP_LINE = re.compile(r"^ *(?:KTAP version |1\.\.\d|ok |not ok |# ).*\n", re.MU
 
 
 def suites() -> set[str]:
-    """The suites that must run. A build can lose one silently, so the source is asked."""
+    """The suites that must run. They come from the source, as a build can drop one silently."""
     source = "".join(file.read_text() for file in PROJECT.glob("kunit/**/*.rs"))
     return REQUIRED | set(re.findall(r"#\[kunit_tests\((\w+)\)\]", source))
 

@@ -38,7 +38,7 @@ def _mypy() -> Command:
 def _checkpatch(ignored: str, files: list[Path]) -> Command:
     script = root.inner(kernels.source()) / "scripts/checkpatch.pl"
     options = ["--no-tree", "--terse", "--show-types", "--strict", "--ignore", ignored]
-    # It leaves a cache of names in its working directory.
+    # checkpatch.pl writes a cache file to its working directory.
     paths = (root.SRC / file for file in files)
     return root.enter([script, *options, "--file", *paths], cwd=Path("/tmp"))
 

@@ -131,7 +131,7 @@ class Machine:
 
     @property
     def model(self) -> Daemon | None:
-        """That of the first NIC."""
+        """The model of the first NIC."""
         return next(iter(self.models), None)
 
     def _socket(self, name: str) -> Path:
@@ -202,7 +202,7 @@ class Machine:
         return ["-netdev", backend, "-device", device]
 
     def _standby(self) -> list[str]:
-        """Its carrier is always up, and its hub leads nowhere."""
+        """A virtio-net failover device. Its carrier is always up, and it has no peer."""
         device = f"virtio-net-pci,netdev=standby,mac={self._mac},failover=on,romfile="
         return ["-netdev", "hubport,id=standby,hubid=0", "-device", device]
 

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """The benchmark's measurements of whichever driver a guest has. docs/performance.md has the method.
 
-Those of doorbells and commands work in any guest. The others need `COUNTING`.
+Doorbells and commands can be counted in any guest. The other measurements need `COUNTING`.
 """
 
 import json
@@ -50,7 +50,7 @@ def idle_polls(guest: Guest) -> Results:
 
 
 def doorbells(guest: Guest, kind: str, queue: str) -> float:
-    """Those of one more list of 16, on the queue "send" or "receive"."""
+    """The doorbells that posting one list of 16 rings, on the queue "send" or "receive"."""
     rung = []
     guest.model("stall")
     for count in (1, 5):
@@ -83,7 +83,7 @@ def _object_cost(guest: Guest, gid_index: int, work: str, count: int) -> tuple[l
 
 
 def objects(guest: Guest, rounds: dict[str, int]) -> Results:
-    """Comes between `prepare_objects` and `release_objects`."""
+    """The cost of user objects. Call it between `prepare_objects` and `release_objects`."""
     results: Results = {}
     gid_index = guest.gid_index()
     _, opening = _object_cost(guest, gid_index, "create_cq", 0)
@@ -123,7 +123,7 @@ def moderation(guest: Guest) -> Results:
     for setting in ("off", "on"):
         if setting == "on":
             consumers.follow(guest, "Switch moderation on")
-        # DIM searches, and where it comes to rest differs from one CQ to the next.
+        # The profile that DIM settles on differs from one CQ to the next.
         streams = [measure(guest, f"rc_dim_stream={DIM_INTERVAL_NS}") for _ in range(5)]
         if any(stream["adaptive"] != (setting == "on") for stream in streams):
             raise Failure(f"moderation should be {setting}, but is not")

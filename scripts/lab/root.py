@@ -99,7 +99,7 @@ def enter(
     network: bool = False,
     system: Path | None = None,
 ) -> Command:
-    """A command line that runs `command` in the root, and ends all it started when it ends.
+    """A command line that runs `command` in the root. Its child processes end when it does.
 
     `binds` maps paths in the root to the host's paths that appear there. `system` is another
     root to use, which unlike the private one is writable.

@@ -19,13 +19,13 @@ from .machine import Link, Machine, Options
 # What a Debian cloud image has, as far as booting goes, and git for the clone.
 STOCK = ["git", "initramfs-tools", "iproute2", "linux-image-cloud-amd64", "systemd-sysv", "zstd"]
 
-# The root has one user, and nobody to ask.
+# The user namespace maps only root, and no one is there to answer a prompt.
 APT = ["apt-get", "--yes", "--no-install-recommends", "-oAPT::Sandbox::User=root"]
 
 METADATA = Path("/var/cache/mana-rdma")
 SHUTDOWN_SECONDS = 180
 
-# They take long under emulation, and have no part in loading a driver.
+# These systemd units are slow under emulation, and loading a driver does not need them.
 SLOW_UNITS = ["getty@tty1", "getty-static", "ldconfig", "systemd-binfmt", "systemd-hwdb-update"]
 SLOW_UNITS += ["systemd-journal-catalog-update", "systemd-journal-flush", "systemd-sysusers"]
 

@@ -122,7 +122,7 @@ def test_nvme(boot, sides):
 @pytest.mark.stress
 @pytest.mark.parametrize("role", ["host", "target"])
 def test_nvme_on_the_debug_kernel(boot, role):
-    """The link goes in place of the port, whose removal has a lock order of its own in nvmet."""
+    """The outage is of the link, because lockdep can object when nvmet removes a port."""
     vm, peer = boot("rust", "rust", kernel="debug", stock_peer=True)
     host, target = (vm, peer) if role == "host" else (peer, vm)
     export_disk(target)
@@ -160,7 +160,7 @@ def test_bad_link(boot, seed):
 
 
 def start_nfs_server(server: Guest) -> None:
-    """What systemd does for nfs-kernel-server. nfsdcld spares the wait for earlier clients."""
+    """What systemd does for nfs-kernel-server. nfsdcld avoids the grace period."""
     server.run(
         "set -e; modprobe nfsd; mount -t nfsd nfsd /proc/fs/nfsd; "
         "mkdir -p /run/rpc_pipefs /tmp/export; mount -t rpc_pipefs rpc_pipefs /run/rpc_pipefs"
@@ -206,7 +206,7 @@ def test_nfs(boot, sides):
 
 @pytest.mark.parametrize("setting", ["harsh", pytest.param("throttle", marks=pytest.mark.stress)])
 def test_unkind_device(boot, setting):
-    """The programs run alone, and then on EQs that NVMe keeps throttled."""
+    """rping and pingpong run alone, and then beside NVMe I/O that keeps the EQs throttled."""
     options = {"rdma_core": "latest", "fresh": True, "model_options": ("--set", f"{setting}=1")}
     client, server = boot("rust", "rust", **options)
 

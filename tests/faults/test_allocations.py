@@ -19,9 +19,9 @@ from support.workloads import CASES, DEVICES, GROUPS, KERNEL, PROBES, bind, prep
 # Commands of the shell that do not reach the driver.
 NO_VERBS = {"open", "open_events", "map", "udmabuf", "read", "write"}
 
-# The core has its own errors for a doorbell page that it cannot map, and for a failed route lookup.
+# ib_core returns its own errnos when it cannot map a doorbell page or look up a route.
 ERRORS = {errno.ENOMEM, errno.EFAULT, errno.EAGAIN, errno.ENOBUFS}
-# It copies the padding after a table's handles, and takes a failed copy for an unknown extension.
+# ib_uverbs copies the padding after a table's handles, and reports a failed copy as EOPNOTSUPP.
 MORE_ERRORS = {"create_table": {errno.EOPNOTSUPP}}
 
 
@@ -32,7 +32,7 @@ class Spent(Exception):
 class Starved(Process):
     """Tries each verb with its first allocation failing, then its second, until none is left.
 
-    A verb may take effect all the same. The next run of the workload then goes on from there.
+    A verb may take effect despite the failure. The next run of the workload continues the count.
     """
 
     def __init__(self, vm) -> None:
@@ -60,7 +60,7 @@ class Starved(Process):
                 self.failures += 1
                 if destroys and objects(self.vm) != before:
                     raise Spent from error
-                # A ring that a failed QP had used is described again by the next.
+                # A failed QP uses up a ring's DMA region, and the next QP creates it again.
                 assert objects(self.vm) | {"region": 0} == before | {"region": 0}, (verb, nth)
             else:
                 self.next_nth[verb] = nth + 1 if self.injected else None
@@ -98,9 +98,9 @@ def starve_kernel(vm, name: str) -> int:
 
 
 def starve_probe(vm, name: str, choose: random.Random) -> int:
-    """Every allocation of the driver's own part, and a sample of the core's, which are thousands.
+    """Fails each allocation of the driver's probe, and a sample of ib_core's thousands.
 
-    The core's calls into the driver are the verbs of the other workloads.
+    The other workloads cover the verbs that ib_core calls during registration.
     """
     process, failures, device = Process(vm), 0, DEVICES[name.removeprefix("probe_")]
     with prepared(process, name):
@@ -117,7 +117,7 @@ def starve_probe(vm, name: str, choose: random.Random) -> int:
                 except OSError:
                     # The write failed before it reached the bus.
                     bind(process, device, "unbind")
-            # mana.ko leaves the region of an EQ that it could not make.
+            # mana.ko leaks the DMA region of an EQ that it fails to create.
             assert objects(vm) | {"region": 0} == before | {"region": 0}, nth
     return failures
 
@@ -147,7 +147,7 @@ def starve(vm, seed: int, names: list[str]) -> int:
 
 @pytest.mark.stress
 def test_dma_debugger_outlasts_the_failures(boot):
-    """It allocates for each new page that is mapped, so some of the failures are its own."""
+    """dma-debug allocates for each newly mapped page, so some injected failures hit it."""
     (vm,) = boot("rust", **STRICT)
     prepare_failures(vm)
     with opened(vm) as process:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""An ordinary user's process passes nonsense to uverbs, and tries for what is not its own."""
+"""An unprivileged process passes bad arguments to uverbs, and uses another process's objects."""
 
 import collections
 import errno
@@ -48,7 +48,7 @@ def ordinary(process: Process, pages: int) -> Process:
 
 
 class Careless(Process):
-    """Spoils up to two arguments of most verbs, and looks for the kernel's bytes in each answer."""
+    """Corrupts up to two arguments of most verbs, and checks responses for leaked kernel data."""
 
     def __init__(self, vm, seed: int) -> None:
         super().__init__(vm)
@@ -86,7 +86,7 @@ class Careless(Process):
             assert error.errno in errno.errorcode, (command, arguments, error)
             raise
         self.outcomes[command, "done"] += 1
-        # What the shell put there and the driver left alone is 0xee.
+        # uverbs-shell fills the response with 0xee before the call.
         out, defined = getattr(answer, "out", b""), RESPONSES.get(command, 0)
         assert set(out[defined:]) <= {0, 0xEE}, (command, arguments, out)
         words = struct.unpack_from(f"<{len(out) // 4}I", out)
@@ -96,7 +96,7 @@ class Careless(Process):
 
 
 def fumble(process: Careless, device: str, calls: int) -> None:
-    """Starts from good objects of each kind, and keeps whatever else it manages to make."""
+    """Creates valid objects of each kind, then calls random verbs with corrupted arguments."""
     vm, choose = process.vm, process.random
     process.careless = False
     process.open(device)
@@ -208,7 +208,7 @@ def test_no_way_into_another_process(boot):
         assert "the queue belongs to page" in vm.model("violations")["tolerated"][-1]
         vm.model("tolerate off")
 
-        # Their key as the target, and then as the source.
+        # The other process's key as the target of a WRITE, and then as its source.
         own = user.mr(pd)
         assert request(user, ours, WRITE, own, 64, secret).type != ACKNOWLEDGED
         assert request(user, rc_pair(user, pd)[0], WRITE, secret, 64, own).type != ACKNOWLEDGED
@@ -221,7 +221,7 @@ def test_no_way_into_another_process(boot):
 
 
 def test_memlock_limit(boot):
-    """Rings count like MRs, and so does memory that firmware would not let go of."""
+    """Rings count against RLIMIT_MEMLOCK as MRs do, and so does memory in quarantine."""
     (vm,) = boot("rust", **STRICT)
     audit, user = Audit(vm), ordinary(Process(vm), pages=16).open()
     pd, cq = user.pd(), user.cq()

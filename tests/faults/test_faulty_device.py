@@ -17,7 +17,7 @@ from support.vms import STRICT
 
 
 def make_noise(vm, seeds: range) -> None:
-    """A driver that believes such CQEs takes back slots that the model has not worked on."""
+    """False CQEs make the driver reuse unprocessed WQE slots, which the model must tolerate."""
     cases = [f"{kind}_made_up_cqes={seed}" for seed in seeds for kind in ("rc", "ud")]
     vm.model("stall")
     with tolerated(vm) as violations:
@@ -60,7 +60,7 @@ def test_overrun_of_a_pooled_cq(boot):
     pooled = {qp["send_cq"] for qp in vm.model("qps")["qps"] if qp["type"] == "RC"}
     for cq in vm.model("cqs")["cqs"]:
         if cq["id"] in pooled:
-            # The driver may be reading, so one lap is not enough.
+            # The driver may be polling, so writing the ring's size once may not overrun it.
             vm.model(f"cqe {cq['id']} 0 rq 00 {3 * cq['entries']}")
     until(lambda: "starting error recovery" in log.read(), seconds=10)
     await_controller(vm, "live")
@@ -88,9 +88,9 @@ def test_busy_cq_does_not_hold_a_flush_up(boot):
 
 
 def test_no_event_for_an_object_whose_create_fails(boot):
-    """Events for the next id stream in, so that some fall between firmware's reply and the copy.
+    """Floods the next CQ id with events, to hit the gap between CREATE_CQ and copy_to_user.
 
-    The ioctl method that rdma-core uses leaves them queued, where the older command frees them.
+    The ioctl method that rdma-core uses would leave them queued. The write command frees them.
     """
     (vm,) = boot("rust", kernel="debug")
 

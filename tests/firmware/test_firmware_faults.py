@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Chosen faults of firmware, with their exact outcome. test_command_faults.py has them all."""
+"""Single firmware faults, each with its exact outcome. test_command_faults.py sweeps them all."""
 
 import errno
 import struct
@@ -106,7 +106,7 @@ def test_wrong_status_in_a_page_list(boot, kernel):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_doorbell_page_out_of_range_or_in_use(boot, kernel):
-    """The patch hides the page that firmware really gave, which only a new probe takes back."""
+    """The patched reply hides the page that firmware allocated. Only a new probe frees it."""
     (vm,) = boot("rust", kernel=kernel)
     owner, process = Process(vm).open(), Process(vm)
     qp = owner.rc_qp(owner.pd(), owner.cq())
@@ -139,7 +139,7 @@ def test_refused_deregistration_is_reported(boot, kernel):
 
 
 def test_refused_deregistration_does_not_fail_the_unwinding_of_a_registration(boot):
-    """The core warns if it cannot destroy an object that it could not hand to the program."""
+    """ib_uverbs warns if it cannot destroy an object whose handle it failed to copy out."""
     (vm,) = boot("rust")
     pinned, process = pinned_pages(vm), Process(vm).open()
     pd = process.pd()
@@ -159,7 +159,7 @@ def test_refused_destroy_keeps_memory_until_the_device_stops(boot, kernel):
     for command, create, pages in (
         ("DESTROY_MR", lambda: process.mr(process.pd(), 3 * PAGE), 3),
         ("DESTROY_CQ", process.cq, 1),
-        # Its CQ is still in use, and so cannot go either.
+        # The QP still uses its CQ, so firmware cannot destroy that either.
         ("DESTROY_RNIC_QP", lambda: process.rc_qp(process.pd(), process.cq()), 5 + 1),
     ):
         before = pinned_pages(vm)

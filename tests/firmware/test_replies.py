@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Firmware whose replies do not repeat the request's type or activity id, and two such NICs."""
+"""Replies that do not echo the request's type or activity id, and a timeout on one of two NICs."""
 
 import errno
 import struct

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What the other tests rely on."""
+"""The test harness itself: guest commands, and the detection of kernel reports."""
 
 import pytest
 

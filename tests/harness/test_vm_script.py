@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What scripts/vm promises to the scripts that call it. A boot is slow, so each checks much."""
+"""What scripts/vm promises to the scripts that call it. Boots are slow, so tests are long."""
 
 import os
 import pty
@@ -17,7 +17,7 @@ VM = PROJECT / "scripts/vm"
 
 @pytest.fixture
 def scratch(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
-    """The script's TMPDIR: awkward, too long for a socket, and named by all its daemons."""
+    """A TMPDIR with a comma and spaces, too long for a socket path. Each daemon mounts it."""
     directory = tmp_path / ("a, b " + "c" * 100)
     directory.mkdir()
     monkeypatch.setenv("TMPDIR", str(directory))

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""rdma_cm outlives a fault of QP1, and works with the limits that firmware reports."""
+"""rdma_cm survives a fault of the GSI QP (QP1), and works with the limits that firmware reports."""
 
 import contextlib
 import json
@@ -89,7 +89,7 @@ def test_each_fault(boot):
             assert "port 1: restarting the GSI QP" in line, name
             assert driver_counter(vm, RESTARTS) == restarts + 1
 
-        # Each finds a QP to stop, or arrives while that restarts.
+        # Each oversized datagram stops the GSI QP, or arrives while the QP restarts.
         restarts, start, log = driver_counter(vm, RESTARTS), time.monotonic(), KernelLog(vm)
         for _ in range(1000):
             vm.model("datagram 257")
@@ -102,7 +102,7 @@ def test_each_fault(boot):
 
 @pytest.mark.stress
 def test_requests_move_to_the_new_qp(boot):
-    """A request that the stalled device has not sent goes out at once, without ib_cm's retry."""
+    """A restart posts an unsent MAD to the new QP at once, without waiting for ib_cm's retry."""
     (vm,) = boot("rust", rdma_core="latest", **STRICT)
     audit = Audit(vm)
     with settings(vm, reset_rewinds_ud=0, runs_after_fatal_event=1, reuse_ids=1):
@@ -156,7 +156,7 @@ def test_source_address_is_deleted_while_ib_cm_retransmits(boot):
         (line,) = lines(log)
         assert "its source address was deleted" in line
 
-    # The address goes between the post and the device's turn.
+    # The address is deleted after the post, but before the device reads the WQE.
     vm.run(f"ip address add {SPARE_ADDRESS}/24 dev eth0")
     until(lambda: objects(vm)["gid"] > count)
     sent, log = gsi_qps(vm)[0]["sq_tail"], KernelLog(vm)

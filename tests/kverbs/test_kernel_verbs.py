@@ -13,7 +13,7 @@ from support.uverbs import WcStatus
 from support.vms import KERNELS
 from support.workloads import CASES
 
-# Where Soft-RoCE fails a case: the check that stops it, and the cause.
+# The cases that Soft-RoCE fails, each with the message of the failed check.
 NO_MODERATION = "is -95, not 0"
 FLUSHED = "with 'WR flushed'"
 SOFT_ROCE_FAILURES = {
@@ -40,7 +40,7 @@ SOFT_ROCE_FAILURES = {
     "ud_no_global_rkey": "opened to remote access",
 }
 
-# These take most of the time, and none of the behaviours of OTHER_DEVICE has a part in them.
+# These cases take most of the time, and no switch of OTHER_DEVICE affects them.
 LONG = ("ud_cq_sizes", "rc_rsn_wrap", "ud_deepest_queues", "rc_deepest_queues")
 
 # The vendor's error codes for each ib_wc_status, from rdma-core's providers/mana and the kernel's

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The device goes at a chosen bad moment. test_servicing.py has it go under load."""
+"""Device removal at chosen moments. servicing/ removes the device under load."""
 
 import errno
 import time
@@ -40,7 +40,7 @@ def test_unbind_under_doorbells(boot, kernel):
     qp, _ = rc_pair(process, pd)
     check_write(process, pd, qp)
 
-    # The kernel destroys a process's queues before it takes the doorbell page away.
+    # ib_uverbs destroys a process's queues before it unmaps the doorbell page.
     doorbell = {"address": process.doorbells + SQ_DOORBELL, "value": qp.sq.tail << 32 | qp.sq.id}
     with tolerated(vm) as violations:
         rung = vm.model("counters")["doorbells"]
@@ -109,7 +109,7 @@ def test_reset_with_live_regions(boot, kernel):
 
 @pytest.mark.parametrize("where", ["device", pytest.param("network", marks=pytest.mark.stress)])
 def test_first_nvme_connect_has_stalled(boot, where):
-    """Its connection request is never sent, or never answered. It holds a pooled CQ."""
+    """The host's CM request is never sent, or never answered, while the host holds a pooled CQ."""
     (vm,) = boot("rust", **STRICT)
     audit, ledger = Audit(vm), Ledger(vm, vm)
     export_disk(vm)
@@ -148,7 +148,7 @@ def test_signal_does_not_shorten_the_wait_for_nvme(boot):
 
 @pytest.mark.stress
 def test_thousand_qps_and_slow_firmware(boot, record_property):
-    """To stop each QP and then reset it would take 100 s. The destroys are not slowed."""
+    """Moving each QP to ERR and then to RESET would take 100 s. The destroys are not delayed."""
     (vm,) = boot("rust", fresh=True)
     vm.run("rmmod mana_rdma && insmod /run/modules/mana_rdma.ko removal_timeout=5")
     await_gids(vm)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Two witnesses that the model's frames are RoCEv2: Linux's Soft-RoCE, and Wireshark."""
+"""Linux's Soft-RoCE and Wireshark both accept the model's frames as RoCEv2."""
 
 import subprocess
 from pathlib import Path

@@ -63,7 +63,7 @@ def record(vm: Guest, driver: str) -> dict[str, list[dict]]:
 
 
 def masked(entry: dict) -> str:
-    """The model has masked handles and addresses. mana.ko's running activity id is one more."""
+    """The model has masked handles and addresses. This also masks mana.ko's activity id."""
     request = entry["request"]
     activity = "........" if request[ACTIVITY_DIGITS].strip("0") else request[ACTIVITY_DIGITS]
     return request[: ACTIVITY_DIGITS.start] + activity + request[ACTIVITY_DIGITS.stop :]
@@ -86,7 +86,7 @@ def changed_bytes(c: dict, rust: dict) -> list[str]:
 
 
 def differences(c: list[dict], rust: list[dict]) -> list[str]:
-    """All that differs. NAME#N is the Nth command of that name in its trace, the C one if both."""
+    """All that differs. NAME#N is the Nth such command, counted in the C trace if both have it."""
 
     def label(trace: list[dict], index: int) -> str:
         name = trace[index]["name"]

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Guards on what can be counted: doorbells, firmware commands and the effect of moderation."""
+"""Limits on the number of doorbells and firmware commands, and the effect of CQ moderation."""
 
 import pytest
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Ten times the objects cost no more for each. CPU time is counted in instructions."""
+"""The cost of an object stays flat with ten times as many. CPU time is counted in instructions."""
 
 import pytest
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The device goes and comes back, under user traffic, NVMe I/O and new connections."""
+"""The device is removed and added again, under user traffic, NVMe I/O and new connections."""
 
 import contextlib
 import errno
@@ -32,7 +32,7 @@ from support.work import check_write, rc_pair
 
 @contextlib.contextmanager
 def late_doorbells(vm: Guest) -> Iterator[None]:
-    """The core destroys a process's queues before it takes the doorbell page away."""
+    """ib_uverbs destroys a process's queues before it unmaps the doorbell page."""
     with tolerated(vm) as violations:
         yield
     for text in violations:
@@ -57,7 +57,7 @@ class Load:
         ledger.start()
         log = KernelLog(vm)
         with late_doorbells(vm), WAYS[way](vm):
-            # It has not closed the device, and removal did not wait for that.
+            # The process still has the device open, and removal did not wait for it.
             bystander.await_event(DEVICE_FATAL)
             with refused(errno.EIO):
                 bystander.pd()
@@ -87,7 +87,7 @@ def test_sample(boot, seed):
 
 @pytest.mark.stress
 def test_every_way(boot):
-    """A second VM uses the disk too. None of its I/O fails, whichever device goes."""
+    """A second VM uses the disk too. None of its I/O fails when either device is removed."""
     vm, peer = boot("rust", "rust", kernel="debug", stock_peer=True, fresh=True)
     audit, load = Audit(vm), Load(vm)
     remote = Ledger(peer, vm)
@@ -109,7 +109,7 @@ def test_every_way(boot):
 
 
 def test_idle_controller_is_kept(boot):
-    """The host's recovery takes seconds, as on a starved machine, and destroys no QP meanwhile."""
+    """NVMe's error recovery takes seconds, as on a busy machine, and destroys no QP meanwhile."""
     (vm,) = boot("rust", **STRICT)
     audit, ledger = Audit(vm), Ledger(vm, vm)
     export_disk(vm)
@@ -155,7 +155,7 @@ def test_thirty_busy_controllers(boot, starved, record_property):
 
 @pytest.mark.stress
 def test_host_that_does_not_wait(boot):
-    """The host resets the function in the middle of a removal."""
+    """The hypervisor resets the PCI function in the middle of a removal."""
     (vm,) = boot("rust", fresh=True)
     ledger, log = Load(vm).ledger, KernelLog(vm)
     ledger.start()
@@ -173,11 +173,11 @@ def test_host_that_does_not_wait(boot):
 
 @pytest.mark.stress
 def test_reconnect_during_removal(boot):
-    """The target's PD is slow to go, so the host tries again before rdma_cm is told."""
+    """Freeing the target's PD is slow, so the host reconnects before rdma_cm sees the removal."""
     (vm,) = boot("rust", fresh=True)
     ledger, log = Load(vm).ledger, KernelLog(vm)
     ledger.start()
-    # The target hears of no disconnect, so its PD goes after the host's.
+    # The target gets no disconnect request, so it frees its PD after the host does.
     vm.model("stall")
     vm.model("fault DESTROY_PD 2 late 2000")
     with WAYS["unbind"](vm):
@@ -207,7 +207,7 @@ def test_reset_behind_a_command(boot):
 
 @pytest.mark.stress
 def test_dead_firmware(boot):
-    """Nothing is answered or completed. Consumers drain, and the memory waits for the reset."""
+    """No command or WQE completes. ULPs still drain, and memory stays pinned until the reset."""
     (vm,) = boot("rust", **STRICT)
     audit, load = Audit(vm), Load(vm)
     load.ledger.start()
@@ -243,7 +243,7 @@ def kernel_memory(vm: Guest) -> int:
 
 @pytest.mark.stress
 def test_soak(boot, seed, record_property):
-    """A reset takes ten seconds, so there are fewer of those."""
+    """A reset takes ten seconds, so the soak has only a few resets."""
     (vm,) = boot("rust", fresh=True)
     before, pinned, load = vm.model("objects"), pinned_pages(vm), Load(vm)
     counts = {"suspend": 80, "unbind": 50, "rmmod": 30, "forget": 20, "remove": 15, "reset": 5}

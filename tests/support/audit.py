@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What a VM on the debug kernel holds, before and after something has failed."""
+"""Leak checks on the debug kernel: firmware objects, pinned pages and DMA mappings."""
 
 import re
 from typing import ClassVar
@@ -18,7 +18,7 @@ OTHER_DEVICE = {
 
 
 def dma_mappings(vm: Guest) -> int:
-    """Rings and pinned memory. Ethernet's single buffers come and go."""
+    """Counts the mappings of rings and pinned memory, but not Ethernet's packet buffers."""
     return int(vm.run("grep -c -e coherent -e scatter-gather /sys/kernel/debug/dma-api/dump"))
 
 
@@ -28,7 +28,7 @@ def holdings(vm: Guest) -> dict:
 
 
 class Audit:
-    """Compares with a function that was just probed, which has no cached CQs or address vectors."""
+    """The baseline is a newly probed PCI function, which has no pooled CQs or cached AHs."""
 
     _baselines: ClassVar[dict[Guest, dict]] = {}
 
@@ -39,7 +39,7 @@ class Audit:
         self.vm, self.log, self.baseline = vm, KernelLog(vm), self._baselines[vm]
 
     def stop_and_check(self) -> int:
-        """Stops the device, and returns how many objects' memory that frees from quarantine."""
+        """Reprobes, checks for leaks, and returns the number of objects freed from quarantine."""
         reprobe(self.vm)
         assert holdings(self.vm) == self.baseline
         news = self.log.read()

@@ -14,7 +14,7 @@ from support.workloads import GROUPS, KERNEL, prepared
 
 STATUSES = [struct.pack("<I", status).hex() for status in (2, MORE_PAGES, 1 << 31, 2**32 - 1)]
 
-# The model's words for each way, and the errors that a verb may then give.
+# For each kind of fault: the model's `fault` action, and the errnos that a verb may return.
 EFFECTS = {
     "refused": (lambda _: "refuse", {errno.EPROTO}),
     "dropped": (lambda _: "drop", {errno.ETIMEDOUT}),
@@ -28,14 +28,14 @@ EFFECTS = {
     "size": (lambda r: f"resize {r.choice([16, BODY, 4096])}", {errno.EPROTO, errno.ETIMEDOUT}),
 }
 
-# What is left of these keeps the next run from its adapter or its port.
+# If firmware keeps one of these objects, the next run cannot create its adapter or take its port.
 IN_THE_WAY = {"adapter", "wq"}
 
 
 def points(vm, run, seen: set) -> list[tuple[int, str, bool]]:
     """Each command of a clean run: its number, its name, and whether its reply has a body.
 
-    One is left out if an earlier workload sent it between the same two others.
+    A command is skipped if an earlier workload sent it between the same two commands.
     """
     vm.model("trace")
     run()
@@ -70,19 +70,19 @@ def hit(vm, workload: str, run, point: tuple, effect: str, words: str) -> set[st
         error = raised.errno
     assert vm.model("fault clear") == {"pending": 0}, case
     assert vm.model("counters")["violations"] == violations, case
-    # The in-kernel consumer has one error for all.
+    # The in-kernel consumer reports every failure as EIO.
     assert error in {None, *([errno.EIO] if workload in KERNEL else EFFECTS[effect][1])}, case
 
     left = {kind for kind, count in objects(vm).items() if count != before[kind]}
     if effect == "refused" and error:
-        # mana.ko leaves the region of an EQ that it could not make.
+        # mana.ko leaks the DMA region of an EQ that it fails to create.
         assert left == ({"region"} if name == "CREATE_QUEUE" else set()), case
         assert pinned_pages(vm) == pinned, case
     return left
 
 
 def sweep(vm, seed: int, workloads: list[str], share: float = 1) -> int:
-    """Hits that share of the commands with each effect, and returns the number of cases."""
+    """Runs a random `share` of all pairs of command and fault. Returns the number that ran."""
     choose, audit, seen, cases = random.Random(seed), Audit(vm), set(), 0
     process = Process(vm)
     for workload in workloads:

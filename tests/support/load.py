@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Checked traffic that goes on while a test breaks things."""
+"""Verified NVMe I/O that runs while a test injects faults."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ CONTROLLER = "/sys/class/nvme/nvme0"
 
 
 def await_progress(job: Job, dots: int = 1) -> None:
-    """`ledger` and `churn` print dots."""
+    """Waits for more of the dots that `ledger` and `churn` print as they work."""
     job.expect(rf"\A\.{{{len(job.output) + dots}}}")
 
 
@@ -34,9 +34,10 @@ def subsystem(number: int) -> str:
 
 
 def export_disk(target: Guest, count: int = 1) -> None:
-    """As the manual does it, but on the wildcard address, whose listener outlives a device.
+    """Exports a RAM disk as docs/consumers.md does, but on 0.0.0.0, to outlive the device.
 
-    `count` subsystems share the disk. It stays: lockdep can object when nvmet withdraws a port.
+    `count` subsystems share the disk. The export is never removed, because lockdep can report a
+    lock order of nvmet's when a port is removed.
     """
     target.run(
         f"""set -e
@@ -57,7 +58,7 @@ def export_disk(target: Guest, count: int = 1) -> None:
 
 
 class Ledger:
-    """NVMe I/O from `host` to the disk of `target`, which remembers what was acknowledged.
+    """NVMe I/O from `host` to the disk of `target`. It records each write that completed.
 
     `number` is that of the subsystem, and of the controller that the host makes for it.
     """

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The life of each kind of object, from open to close, in steps that both drivers can take.
+"""Creates and destroys each kind of verbs object, using only verbs that both drivers have.
 
 Addresses and sizes are fixed, so that two runs give the same firmware commands.
 """

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The ways in which the device goes and comes back."""
+"""The ways to remove the RDMA device and to add it again."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ def suspend(vm: Guest) -> Iterator[None]:
 
 
 def forget(vm: Guest) -> Iterator[None]:
-    """A suspend in which the device completes nothing more, and will not change a QP."""
+    """A suspend during which the device writes no more CQEs, and refuses SET_QP_STATE."""
     vm.model("stall")
     vm.model("fault SET_QP_STATE 1+ refuse")
     with WAYS["suspend"](vm):
@@ -27,7 +27,7 @@ def forget(vm: Guest) -> Iterator[None]:
 
 
 def reset(vm: Guest) -> Iterator[None]:
-    """A command that is under way holds mana.ko's channel until it times out, by default 30 s."""
+    """Shortens the timeout: a command in flight holds mana.ko's channel for it, by default 30 s."""
     vm.model("timeout 2000")
     vm.model("service reset")
     until(lambda: not objects(vm)["adapter"], seconds=90)
@@ -53,7 +53,7 @@ def rmmod(vm: Guest) -> Iterator[None]:
     vm.run("insmod /run/modules/mana_rdma.ko")
 
 
-# Each takes the device away, and after its `yield` lets it come back.
+# Each context manager removes the device on entry, and lets it come back on exit.
 WAYS = {
     way.__name__: contextlib.contextmanager(way)
     for way in (suspend, forget, reset, unbind, remove, rmmod)

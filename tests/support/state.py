@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Looking at a shared VM, and changing it for the length of a test."""
+"""Reads the state of a shared VM, and changes it for the length of a test."""
 
 import contextlib
 import time
@@ -11,7 +11,7 @@ from support.uverbs import Process
 
 
 def until(condition: Callable[[], object], seconds: float = 30) -> None:
-    """Waits for what the kernel does from a work queue."""
+    """Polls `condition`, for a change that the kernel makes asynchronously."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the awaited state never came"
@@ -22,7 +22,7 @@ _shells: dict[Guest, Process] = {}
 
 
 def shell(vm: Guest) -> Process:
-    """One process for looking at the VM, where starting a program can take a second."""
+    """One process that reads and writes the VM's files. Starting a program can take a second."""
     if vm not in _shells or _shells[vm].job.status is not None:
         _shells[vm] = Process(vm)
     return _shells[vm]
@@ -33,7 +33,7 @@ def objects(vm: Guest) -> dict[str, int]:
 
 
 def commands(vm: Guest) -> list[str]:
-    """The names of the firmware commands since the last look at the trace."""
+    """The names of the firmware commands since the trace was last read."""
     return [entry["name"] for entry in vm.model("trace")["trace"]]
 
 
@@ -44,7 +44,7 @@ def model_qp(vm: Guest, number: int) -> dict:
 
 def driver_counter(vm: Guest, name: str, device: str = "mana_0") -> int:
     directory = f"/sys/class/infiniband/{device}/hw_counters"
-    # The core answers from what it read in the last 10 ms.
+    # ib_core caches the counters for 10 ms.
     time.sleep(0.02)
     return int(shell(vm).read(f"{directory}/{name}"))
 
@@ -85,7 +85,7 @@ def await_gids(vm: Guest) -> None:
 
 @contextlib.contextmanager
 def ethernet_down(vm: Guest) -> Iterator[None]:
-    """A program can have a port only while its link is down."""
+    """Takes eth0 down. A raw packet QP can use a port only while the port's netdev is down."""
     shell(vm).call("link", up=0)
     yield
     shell(vm).call("link", up=1)
@@ -123,7 +123,7 @@ def restore_addresses(vm: Guest) -> None:
 
 
 def reprobe(vm: Guest) -> None:
-    """Has mana.ko let go of the function and take it again. The device forgets all objects."""
+    """Unbinds mana.ko from the PCI function and binds it again. Firmware drops all objects."""
     identity = shell(vm).read("/sys/class/net/eth0/device/uevent")
     function = identity.partition("PCI_SLOT_NAME=")[2].split()[0]
     shell(vm).call("link", up=0)

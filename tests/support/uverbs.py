@@ -224,7 +224,7 @@ class Process:
         return qp
 
     def _rings(self, sizes: list[int]) -> list[int]:
-        """Each starts on a page, and only the first may need two."""
+        """Maps page-aligned rings. Only the first may be larger than a page."""
         start = self.map((len(sizes) + 1) * PAGE)
         return [start] + [start + (index + 2) * PAGE for index in range(len(sizes) - 1)]
 
@@ -300,7 +300,7 @@ class Process:
 
 
 class Ring:
-    """One page of WQEs, of which a test uses less than a lap."""
+    """A work queue of one page. A test must not post enough WQEs to wrap it."""
 
     FIRST_PSN = 0x1234
 

@@ -45,7 +45,7 @@ def arm(process: Process, cq, index: int) -> None:
 
 
 def poll(process: Process, cq) -> SimpleNamespace:
-    """Waits for the next CQE of the first lap, in which the owner bits are not zero."""
+    """Waits for the next CQE. It works only until the CQ wraps, as it tests for owner bits."""
     address = cq.ring + cq.polled * CQE_SIZE
     cq.polled += 1
     process.call("await", address=address + CQE_SIZE - 1)
@@ -76,7 +76,7 @@ def request(process: Process, qp, kind: int, local, size: int, remote=None, at=0
 
 
 def connect(process: Process, a, b, address: str = "", gid_index: int | None = None, **more):
-    """Joins two QPs through an address of the VM. `more` are attributes for the move to RTR."""
+    """Connects two QPs through an address of the VM. `more` are attributes for the move to RTR."""
     address, port = address or process.vm.address, more.pop("port", 1)
     gid_index = process.vm.gid_index(":" in address) if gid_index is None else gid_index
     for qp, peer in ((a, b), (b, a)):

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Every way into the driver's control path. Each leaves nothing behind, or raises `OSError`."""
+"""Workloads that cover the control path. Each destroys what it created, or raises `OSError`."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ def _kernel(process: Process, kind: str, nth: int = 0) -> None:
 
 def _counters(process: Process) -> None:
     for directory, name in (("", "sent_cnps"), ("/ports/1", "tx_bytes")):
-        # The core would answer from what it read in the last 10 ms.
+        # ib_core would otherwise cache the counters for 10 ms.
         process.write(f"/sys/class/infiniband/mana_0{directory}/hw_counters/lifespan", 0)
         process.read(f"/sys/class/infiniband/mana_0{directory}/hw_counters/{name}")
 
@@ -66,5 +66,5 @@ def prepared(process: Process, name: str) -> Iterator[Callable]:
         bind(process, device, "unbind")
         yield partial(_probe, process, device)
         with contextlib.suppress(OSError):
-            # An adapter that a fault has left is in the way until the next probe of the function.
+            # If a fault leaked firmware's adapter object, this fails until mana.ko probes again.
             bind(process, device)

@@ -10,7 +10,7 @@ from support.traffic import PROGRAMS
     ("rdma_core", "program"), [("stable", "pingpong_events"), ("latest", "rping")]
 )
 def test_own_address(boot, rdma_core, program):
-    """An interrupt-driven program, and rdma_cm with READ and WRITE. A second VM takes a minute."""
+    """Completion events, and rdma_cm with READ and WRITE. Loopback saves a second VM's boot."""
     (vm,) = boot("rust", kernel="debug", rdma_core=rdma_core)
     PROGRAMS[program](vm, vm)
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Where a missing mapping or sync shows: behind an IOMMU, and through bounce buffers."""
+"""Traffic behind an IOMMU and through swiotlb, where a missing DMA mapping or sync shows."""
 
 import errno
 
@@ -15,7 +15,7 @@ from support.vms import KERNELS, STRICT
 
 BOUNCING = {"kernel_arguments": ("swiotlb=force",), "stock_peer": True}
 
-# Every ring, page list and address vector that the driver gives the device.
+# Together these cases use every ring, page list and address vector that the device reads.
 CASES = ["ud_send_sizes", "ud_scatter_gather", "rc_scatter_gather", "rc_short_page_lists"]
 CASES += ["rc_tag_rotation", "rc_register_and_use_in_one_list", "rc_flush_both_send_queues"]
 
@@ -57,7 +57,7 @@ def test_iommu(boot):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_bounce_buffers(boot, kernel):
-    """ib_core pins no memory of a program that would have to bounce, whichever the driver."""
+    """With either driver, ib_core refuses to pin user memory that would need a bounce buffer."""
     vm, peer = boot("c", "rust", kernel=kernel, fresh=True, **BOUNCING)
     for driver in ("c", "rust"):
         vm.use(driver)

@@ -27,7 +27,7 @@ def port_with_wqs(process, count: int) -> SimpleNamespace:
 
 
 def queues(vm) -> dict[str, int]:
-    """All but the DMA regions, which a queue uses up and which are made again when needed."""
+    """Firmware's objects, but for DMA regions: a queue consumes one, and the next recreates it."""
     return objects(vm) | {"region": 0}
 
 
@@ -170,7 +170,7 @@ def test_failed_rss_qp_is_undone(boot):
                 process.rss_qp(port.pd, port.table, unwritable=part)
             assert commands(vm)[-6:] == ["CONFIG_VPORT_RX"] * 2 + ["DESTROY_WQ_OBJ"] * 4
             assert queues(vm) == before
-        # It gets the same CQ ids, which a table entry that was left would make it refuse.
+        # Firmware reuses the CQ ids, so a stale entry in the CQ table would make this fail.
         process.rss_qp(port.pd, port.table)
 
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What the device reports is what it grants: success at a limit, and EINVAL beyond it."""
+"""Each limit of query_device holds: a verb succeeds at the limit, and gives EINVAL beyond it."""
 
 import errno
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Protection domains, and each kind of memory region: the right bytes at the right offset."""
+"""Protection domains, and RDMA READ and WRITE on each kind of memory region."""
 
 import errno
 import struct
@@ -22,7 +22,7 @@ def page_list(vm) -> tuple[int, int]:
 
 
 def check_region(process, pd, mr) -> None:
-    """A peer reads all of `mr`, overwrites its end and nothing else, and can go no further."""
+    """A peer READs all of `mr` and WRITEs its last bytes. A WRITE past its end must fail."""
     qp, _ = rc_pair(process, pd)
     filled(process, mr)
     copy = process.mr(pd, mr.size)

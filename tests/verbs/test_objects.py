@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Each kind of object comes and goes without a trace."""
+"""Creating and destroying each kind of verbs object leaves no firmware object behind."""
 
 import pytest
 

@@ -32,7 +32,7 @@ def counters(vm) -> dict[str, int]:
 
 @contextlib.contextmanager
 def traced(vm, event: str):
-    """The list is filled with the event's lines at the end."""
+    """Enables a tracepoint. After the block, the list holds the lines that it logged."""
     lines, tracing = [], "cd /sys/kernel/tracing"
     vm.run("[ -e /sys/kernel/tracing/trace ] || mount -t tracefs tracefs /sys/kernel/tracing")
     vm.run(f"{tracing} && : >trace && echo 1 >events/mana_rdma/{event}/enable")

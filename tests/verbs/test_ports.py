@@ -160,7 +160,7 @@ def test_two_gids_with_one_address(boot, counts):
 
 
 def test_every_sysfs_file_can_be_read(boot):
-    """The core itself refuses the attributes of a GID that is not in use."""
+    """ib_core itself refuses the attributes of a GID that is not in use."""
     (vm,) = boot("rust")
     files = vm.run("find -H /sys/class/infiniband/mana{,e}_0 -type f -perm -u=r").split()
     files = [file for file in files if "/gid_attrs/" not in file and "/power/" not in file]

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The RC and UC QPs of programs."""
+"""User-space RC and UC QPs."""
 
 import errno
 import struct
@@ -57,7 +57,7 @@ def test_uc_traffic(boot):
 
 @pytest.mark.parametrize("flags", [None, 0, FIXED_WQES, MMQ, FIXED_WQES | MMQ])
 def test_rc_request_forms(boot, flags):
-    """None is the request of Linux 7.3."""
+    """With `flags` None, the udata has the form of Linux 7.3."""
     (vm,) = boot("rust")
     fixed, mmq = bool((flags or 0) & FIXED_WQES), bool((flags or 0) & MMQ)
     with opened(vm) as process:

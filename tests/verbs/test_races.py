@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Destroying against interrupts, posting against flush and reset, and ids that are reused."""
+"""Races: destroy against interrupts, post against flush and reset, and reuse of queue ids."""
 
 import errno
 

@@ -64,7 +64,7 @@ def test_only_the_cq_with_a_completion_wakes_its_program(boot):
 
 
 def test_arm_that_a_throttle_event_used_up(boot):
-    """The program arms behind an entry that it then polls. The next entry must still wake it."""
+    """The process arms a CQ that holds an unpolled CQE. The next CQE must still wake it."""
     (vm,) = boot("rust")
     with opened(vm) as process:
         pd, channel = process.pd(), process.call("create_comp_channel").fd

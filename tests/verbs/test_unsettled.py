@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The other side of each switch in the ledger of docs/hardware.md that has no test of its own."""
+"""Device behaviour that no source confirms: the model's switches that no other test changes."""
 
 import errno
 import re
@@ -46,7 +46,7 @@ def test_separate_rkeys(boot):
 
 
 def test_what_the_driver_can_only_pass_on(boot):
-    """The one request fails, and says why."""
+    """The driver cannot prevent these failures. Only the one request fails, with its cause."""
     (vm,) = boot("rust")
     assert measure(vm, "rc_invalidate_free_mr") == {"status": 0}
     with settings(vm, strict_invalidate=1, two_ud_sges=1, small_cqs=1), opened(vm) as process:
