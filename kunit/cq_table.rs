@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The CQ table, against a stand-in for mana.ko's side of it.
+//! Tests of the CQ table, with a mock of mana.ko's event dispatch.
 
 use gdma::{
     cq_table::{CqCallback, CqTable, InstalledCq},
@@ -17,7 +17,7 @@ use mana_hw::id::CqId;
 
 const ID: CqId = CqId(3);
 
-/// Counts its interrupts.
+/// A CQ callback that counts its completion events.
 #[derive(Clone)]
 struct Counter(Arc<Atomic<u32>>);
 
@@ -71,7 +71,7 @@ mod tests {
         drop(installed);
         assert_eq!(function.event(ID), Recipient::Driver);
         assert_eq!(counter.count(), 0);
-        // The table has let go of the handler.
+        // The table has dropped its reference to the handler.
         assert!(Arc::into_unique_or_drop(counter.0).is_some());
         Ok(())
     }

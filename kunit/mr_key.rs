@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory keys, their limit and their rights.
+//! Tests of lkeys and rkeys, the limit on MRs, and the mapping of access flags.
 
 use gdma::fixture::next_key;
 use kernel::prelude::*;
@@ -71,7 +71,8 @@ mod tests {
 
     #[test]
     fn unknown_access_flags_are_refused() {
-        // On-demand paging, huge TLB, the two kinds of flush, and bits that have no meaning yet.
+        // These bits are `IB_ACCESS_ON_DEMAND`, `IB_ACCESS_HUGETLB`, the two `IB_ACCESS_FLUSH_*`
+        // flags, and bits that are not assigned yet.
         for bit in (6..32).filter(|bit| !(20..30).contains(bit)) {
             assert_eq!(bits(Access(1 << bit)), None);
         }

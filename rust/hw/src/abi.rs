@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The driver's part of the verbs ABI, as in `<rdma/mana-abi.h>` and its successors.
+//! The driver-specific data (`udata`) of the uverbs commands.
+//!
+//! The layouts are those of `<rdma/mana-abi.h>`, with the extensions posted after Linux 7.3.
 
 use crate::{
     command::{
@@ -10,28 +12,28 @@ use crate::{
     id::{CqId, QueueId},
 };
 
-/// Changes only when old programs would break.
+/// The uverbs ABI version. It changes only if existing user space would break.
 pub const VERSION: u32 = 1;
 
 wire! {
-    /// Tells a new context which extensions it may use.
+    /// The response to `alloc_ucontext`: the ABI extensions that user space may use.
     pub struct ContextResponse { extensions: u64 }
 
-    /// Optional when allocating a protection domain.
+    /// The request of `alloc_pd`. User space may omit it.
     pub struct PdRequest { flags: u32, reserved: u32 }
 
-    /// Describes a new protection domain.
+    /// The response to `alloc_pd`.
     pub struct PdResponse { number: u32, reserved: u32 }
 
-    /// Gives the ring of a completion queue.
+    /// The request of `create_cq`: the user address of the CQ's ring.
     pub struct CqRequest { address: u64, flags: u16, reserved: [u16; 3] }
 
-    /// Describes a new completion queue.
+    /// The response to `create_cq`.
     pub struct CqResponse { id: CqId, reserved: u32 }
 
-    /// Gives the rings of an RC queue pair.
+    /// The request of `create_qp` for an RC QP: the user addresses and sizes of its rings.
     pub struct RcRequest {
-        /// Requester SQ, responder SQ, requester RQ and responder RQ.
+        /// The rings of the requester SQ, the responder SQ, the requester RQ and the responder RQ.
         addresses: [u64; 4],
         sizes: [u32; 4],
         mmq_address: u64,
@@ -39,75 +41,76 @@ wire! {
         flags: u32,
     }
 
-    /// Describes a new RC queue pair.
+    /// The response to `create_qp` for an RC QP.
     pub struct RcResponse { ids: [QueueId; 4], mmq_id: QueueId, reserved: u32 }
 
-    /// Gives the rings of a UC queue pair.
+    /// The request of `create_qp` for a UC QP: the user addresses and sizes of its rings.
     pub struct UcRequest {
-        /// SQ, RQ and MMQ.
+        /// The rings of the SQ, the RQ and the memory-management queue (MMQ).
         addresses: [u64; 3],
         sizes: [u32; 3],
         flags: u32,
     }
 
-    /// Describes a new UC queue pair.
+    /// The response to `create_qp` for a UC QP.
     pub struct UcResponse { ids: [QueueId; 3], reserved: u32 }
 
-    /// Gives the send ring of a raw packet queue pair.
+    /// The request of `create_qp` for a raw packet QP: its send ring and its port.
     pub struct RawRequest { address: u64, size: u32, port: u32 }
 
-    /// Describes a new raw packet queue pair.
+    /// The response to `create_qp` for a raw packet QP.
     pub struct RawResponse { id: QueueId, cq_id: CqId, vport_offset: u32, reserved: u32 }
 
-    /// Gives the ring of a receive work queue.
+    /// The request of `create_wq`: the ring of a receive work queue.
     pub struct WqRequest { address: u64, size: u32, reserved: u32 }
 
-    /// Says how an RSS queue pair hashes.
+    /// The request of `create_qp` for an RSS QP: its hash configuration and its port.
     pub struct RssRequest {
         fields: u64,
         function: u8,
         reserved: [u8; 7],
-        /// Zero asks for a random key.
+        /// The length of `key`. With zero, the driver uses a random key.
         key_length: u32,
         key: [u8; HASH_KEY_SIZE],
         port: u32,
     }
 
-    /// The ids that one work queue of an RSS queue pair got.
+    /// The CQ id and queue id that firmware gave to one work queue of an RSS QP.
     #[derive(Default)]
     pub struct RssQueue { cq_id: CqId, id: QueueId }
 
-    /// Describes a new RSS queue pair.
+    /// The response to `create_qp` for an RSS QP.
     pub struct RssResponse { count: u64, queues: [RssQueue; STEERING_ENTRIES] }
 }
 
 impl ContextResponse {
-    /// [`PdRequest`] and [`PdResponse`] are understood.
+    /// The driver supports [`PdRequest`] and [`PdResponse`].
     pub const PD_NUMBERS: u64 = 1 << 0;
-    /// So are the last three fields of [`RcRequest`].
+    /// The driver supports the last three fields of [`RcRequest`].
     pub const RC_EXTENSIONS: u64 = 1 << 1;
-    /// A requester SQ may be a plain power of two, with no trailer.
+    /// The size of a requester SQ may be a power of two, without the 16 bytes that otherwise
+    /// follow.
     pub const POWER_OF_TWO_SQ: u64 = 1 << 2;
 }
 
 impl PdRequest {
-    /// The domain's number must fit in 16 bits.
+    /// The PD's number must fit in 16 bits.
     pub const SHORT_NUMBER: u32 = 1 << 0;
 }
 
 impl CqRequest {
-    /// The queue is for RDMA. The device that it is made on says as much.
+    /// The CQ is for RDMA QPs. The flag is redundant, because the CQ's `ib_device` implies it.
     pub const RDMA: u16 = 1 << 0;
 }
 
 impl RcRequest {
-    /// Send WQEs are extended, and all of one size.
+    /// Send WQEs have the extended format, and all have the same size.
     pub const FIXED_WQES: u32 = 1 << 0;
-    /// There is a memory-management queue.
+    /// The QP has an MMQ.
     pub const MMQ: u32 = 1 << 1;
 }
 
 impl RssRequest {
-    /// The only hash function.
+    /// The Toeplitz hash, which is the only supported hash function.
     pub const TOEPLITZ: u8 = 1;
 }

@@ -1,17 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Network addresses, which the device takes with their bytes reversed.
+//! Address vectors in the device's formats. The device takes IP and MAC addresses byte-reversed.
 
 use zerocopy_derive::{Immutable, IntoBytes};
 
 const ROCE_V2_PORT: u16 = 4791;
 
-/// An IP address in the form of a GID: IPv6, or IPv4 mapped into it.
+/// An IP address as a RoCE v2 GID: an IPv6 address, or an IPv4-mapped IPv6 address.
 #[derive(Clone, Copy, Debug)]
 pub struct IpAddress {
-    /// In network order.
+    /// The GID, in network byte order.
     pub bytes: [u8; 16],
-    /// Whether it is IPv6.
+    /// Whether the address is IPv6.
     pub is_v6: bool,
 }
 
@@ -26,22 +26,22 @@ pub(crate) fn reversed<const N: usize>(mut bytes: [u8; N]) -> [u8; N] {
     bytes
 }
 
-/// Where packets go, and how their headers look.
+/// The addresses and header fields of outgoing packets, as in `struct rdma_ah_attr`.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
-    /// The local address. Its family is the destination's too.
+    /// The source GID. The destination has the same address family.
     pub source: IpAddress,
     /// The destination GID.
     pub destination: [u8; 16],
-    /// The next hop.
+    /// The MAC address of the next hop.
     pub destination_mac: [u8; 6],
-    /// The UDP source port, which spreads flows over paths.
+    /// The UDP source port, which switches hash to spread flows over paths.
     pub source_port: u16,
     /// The IPv6 flow label.
     pub flow_label: u32,
-    /// DSCP above two ECN bits, which are the device's to set.
+    /// The DSCP in the upper six bits. The device sets the two ECN bits itself.
     pub traffic_class: u8,
-    /// The time to live.
+    /// The IPv6 hop limit or IPv4 TTL.
     pub hop_limit: u8,
 }
 
@@ -51,7 +51,7 @@ impl Route {
     }
 }
 
-/// The route of a connected QP.
+/// The address vector of a connected QP, in the format of the command that modifies a QP.
 #[derive(Clone, Copy, Default, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Path {
@@ -68,7 +68,7 @@ pub struct Path {
 }
 
 impl Path {
-    /// Encodes `route` for the port that has `source_mac`.
+    /// Encodes `route` for the port whose MAC address is `source_mac`.
     pub fn new(route: &Route, source_mac: [u8; 6]) -> Self {
         Self {
             source: reversed(route.source.bytes),
@@ -85,7 +85,7 @@ impl Path {
     }
 }
 
-/// The route of a datagram, which the device reads through the send's first SGE.
+/// The address vector of a UD send. The device reads it through the WQE's first SGE.
 #[derive(Clone, Copy, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct AddressVector {
@@ -98,13 +98,13 @@ pub struct AddressVector {
 }
 
 impl AddressVector {
-    /// The alignment that it needs in memory.
+    /// The alignment that the device requires of an address vector, in bytes.
     pub const ALIGN: usize = 64;
 
     /// Encodes `route`.
     pub fn new(route: &Route) -> Self {
-        // Unlike in a path, an IPv4 address stays in the last four bytes, and only the
-        // destination has the mapping prefix.
+        // Unlike in a `Path`, an IPv4 address stays in the last four bytes. Only the destination
+        // has the `ff:ff` prefix of an IPv4-mapped address.
         let encode = |gid: [u8; 16], prefix: u8| {
             let [.., a, b, c, d] = gid;
             if route.source.is_v6 {

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Firmware commands. Each is a type that names its opcode and its reply.
+//! Firmware commands. Each command is a struct that names its opcode and its reply type.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// Declares structs that cross to the device or to user space as bytes. The derives refuse
-/// padding.
+/// Declares structs that are exchanged as bytes with the device or with user space.
+///
+/// The derives fail to compile if a struct has padding.
 macro_rules! wire {
     ($(
         $(#[$meta:meta])*
@@ -41,15 +42,15 @@ pub mod ethernet;
 pub mod memory;
 pub mod queue;
 
-/// The body of a request.
+/// A firmware command: the part of a request that follows the [`RequestHeader`].
 pub trait Command: IntoBytes + Immutable + Copy {
-    /// The body of its reply.
+    /// The part of the reply that follows the [`ReplyHeader`].
     type Reply: FromBytes + IntoBytes + Copy;
-    /// What the header says about both.
+    /// The values that identify the command in the request header.
     const OPCODE: &'static Opcode;
 }
 
-/// The part of the device that a command addresses.
+/// The GDMA device that a command is addressed to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Recipient {
     /// The PCI function as a whole, which has device id zero.
@@ -60,45 +61,45 @@ pub enum Recipient {
     Rdma,
 }
 
-/// The identity of a command.
+/// The message type of a command, with its recipient and its format versions.
 #[derive(Debug)]
 pub struct Opcode {
-    /// For logs and traces.
+    /// The command's name in log messages and tracepoints.
     pub name: &'static core::ffi::CStr,
-    /// The message type.
+    /// The message type (`msg_type`).
     pub code: u32,
-    /// Who carries it out.
+    /// The GDMA device that executes the command.
     pub recipient: Recipient,
     /// The format versions of the request and of the reply.
     pub versions: (u16, u16),
 }
 
-/// The status with which firmware accepts part of a page list and waits for the rest.
+/// `GDMA_STATUS_MORE_ENTRIES`: firmware has accepted part of a page list and waits for the rest.
 pub const STATUS_MORE_PAGES: u32 = 0x105;
 
 wire! {
-    /// Describes a request or a reply.
+    /// The type, version and size of a request or a reply (`struct gdma_msg_hdr`).
     #[derive(Default)]
     pub struct MessageHeader {
         format: u32,
         code: u32,
         version: u16,
-        /// Filled in by the command channel.
+        /// mana.ko fills this in when it sends the request.
         message_id: u16,
         size: u32,
     }
 
-    /// Precedes the body of a request.
+    /// The header of a request (`struct gdma_req_hdr`).
     #[derive(Default)]
     pub struct RequestHeader {
         request: MessageHeader,
         reply: MessageHeader,
         device: u32,
-        /// Any number. The reply may repeat it.
+        /// The activity id. The driver may choose any value, and firmware may echo it in the reply.
         activity: u32,
     }
 
-    /// Precedes the body of a reply.
+    /// The header of a reply (`struct gdma_resp_hdr`).
     #[derive(Default)]
     pub struct ReplyHeader {
         reply: MessageHeader,
@@ -110,7 +111,7 @@ wire! {
 }
 
 impl RequestHeader {
-    /// A header for messages of the given sizes, which include their headers.
+    /// Builds a header. `sizes` are those of the request and of the reply, headers included.
     #[inline]
     pub fn new(opcode: &Opcode, sizes: (u32, u32), device: u32, activity: u32) -> Self {
         let describe = |version, size| MessageHeader {
@@ -127,7 +128,7 @@ impl RequestHeader {
         }
     }
 
-    /// The fields of this request that `reply` repeats.
+    /// Returns which fields of this request `reply` echoes.
     pub fn echo_in(&self, reply: &ReplyHeader) -> Echo {
         Echo {
             code: reply.reply.code == self.request.code,
@@ -135,14 +136,15 @@ impl RequestHeader {
         }
     }
 
-    /// Whether `reply` can answer this request, from firmware that repeats `expected`.
+    /// Returns whether `reply` can belong to this request, if firmware echoes the `expected`
+    /// fields.
     pub fn is_answered_by(&self, reply: &ReplyHeader, expected: Echo) -> bool {
         let found = self.echo_in(reply);
         (found.code || !expected.code) && (found.activity || !expected.activity)
     }
 }
 
-/// Which fields of a request firmware repeats in its reply.
+/// The fields of a request header that firmware copies into its reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Echo {
     /// The message type.
@@ -152,7 +154,7 @@ pub struct Echo {
 }
 
 impl Echo {
-    /// Both. mana.ko demands this of the replies to Ethernet commands.
+    /// Both fields are echoed. mana.ko requires this of the replies to Ethernet commands.
     pub const ALL: Self = Self {
         code: true,
         activity: true,
@@ -160,14 +162,14 @@ impl Echo {
 }
 
 impl ReplyHeader {
-    /// Whether firmware says that it carried the command out.
+    /// Returns whether the status says that firmware executed the command.
     #[inline]
     pub fn is_success(&self) -> bool {
         matches!(self.status, 0 | STATUS_MORE_PAGES)
     }
 }
 
-/// A header and a body, with nothing between or after them.
+/// A whole request or reply: a header and a body, with no padding between or after them.
 #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
 #[repr(C, packed)]
 pub struct Message<H, B> {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The consumer's end of a completion queue.
+//! Parsing CQEs, and polling and arming a CQ's ring.
 
 use crate::{
     id::{CqId, Psn, QueueGroup, MASK_24},
@@ -9,23 +9,24 @@ use crate::{
     wqe,
 };
 
-/// The size of an entry.
+/// The size of a CQE, in bytes.
 pub const CQE_SIZE: u32 = 64;
 
-/// The offset of the word whose high half holds the queue and the owner bits.
+/// The offset of a CQE's last 64-bit word. Its high half is the trailer, which holds the work
+/// queue's id, the `is_sq` bit and the owner bits.
 const TRAILER: u32 = 56;
 const OWNER_SHIFT: u32 = 29;
-/// The owner bits count laps of the ring, modulo this.
+/// The owner bits count the device's passes (laps) through the ring, modulo this number.
 const LAPS: u32 = 8;
 
-/// The meaningful words of an entry.
+/// The parts of a CQE that the driver uses (`struct gdma_cqe` in rdma-core).
 #[derive(Clone, Copy, Debug)]
 pub struct Cqe {
     words: [u64; 3],
     trailer: u32,
 }
 
-/// Which of a QP's queues an entry is about.
+/// The part of an RC QP that a CQE comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Origin {
     Requester,
@@ -33,16 +34,25 @@ pub(crate) enum Origin {
     Responder,
 }
 
-/// Entry types.
+/// CQE types. The comments give their names in rdma-core's `providers/mana/gdma.h`.
 pub(crate) mod kind {
+    /// `CQE_TYPE_UD_SEND`: a UD send or receive has completed.
     pub(crate) const DATAGRAM: u8 = 1;
+    /// `CQE_TYPE_UD_SEND_IMM`.
     pub(crate) const DATAGRAM_WITH_IMMEDIATE: u8 = 2;
+    /// `CQE_TYPE_RC_SEND`: the QP has received a SEND.
     pub(crate) const SEND: u8 = 3;
+    /// `CQE_TYPE_RC_SEND_IMM`.
     pub(crate) const SEND_WITH_IMMEDIATE: u8 = 4;
+    /// `CQE_TYPE_RC_SEND_INV`.
     pub(crate) const SEND_WITH_INVALIDATE: u8 = 5;
+    /// `CQE_TYPE_RC_WRITE_IMM`.
     pub(crate) const WRITE_WITH_IMMEDIATE: u8 = 6;
+    /// `CQE_TYPE_ARMED_CMPL`: the peer has responded up to a PSN that the driver armed.
     pub(crate) const ACKNOWLEDGED: u8 = 7;
+    /// `CQE_TYPE_LWR`: the MMQ has executed its WQEs up to a sequence number (FSN).
     pub(crate) const MEMORY_MANAGED: u8 = 8;
+    /// `CQE_TYPE_ERROR`: the QP has failed, and has stopped all DMA.
     pub(crate) const ERROR: u8 = 34;
 }
 
@@ -52,7 +62,7 @@ impl Cqe {
         (self.words[index / 2] >> (index % 2 * 32)) as u32
     }
 
-    /// The queues that the entry is about.
+    /// Returns the key under which a poll looks up the CQE's QP.
     #[inline]
     pub fn group(&self) -> QueueGroup {
         QueueGroup::from_completion(self.trailer)
@@ -68,7 +78,9 @@ impl Cqe {
         (self.trailer >> 24) & 1 != 0
     }
 
-    /// For an RC QP, the low bits of the id tell its five queues apart.
+    /// Returns the origin of an RC QP's CQE.
+    ///
+    /// The `is_sq` bit and the low two bits of the queue id tell the QP's five queues apart.
     pub(crate) fn connected_origin(&self) -> Origin {
         match (self.is_from_send_queue(), self.trailer & 3) {
             (true, 0) | (false, 1) => Origin::Requester,
@@ -82,38 +94,41 @@ impl Cqe {
         self.word(1)
     }
 
-    /// A PSN, an FSN, or the QP that sent a datagram.
+    /// Returns the PSN, the FSN or the source QP number, depending on the CQE type.
     #[inline]
     pub(crate) fn number(&self) -> u32 {
         self.word(2) & MASK_24
     }
 
-    /// The PSN up to which all is acknowledged, unless the peer's answer was negative.
+    /// Returns the PSN up to which the peer has acknowledged, or `None` if it sent a NAK or RNR
+    /// NAK.
     #[inline]
     pub(crate) fn acknowledged(&self) -> Option<Psn> {
         const NAK: u32 = 0x60 << 24;
         (self.word(1) & NAK == 0).then_some(Psn(self.number()))
     }
 
-    /// Immediate data, or the key that was invalidated.
+    /// Returns the immediate data, or the rkey that a SEND with invalidate has invalidated.
     #[inline]
     pub(crate) fn immediate(&self) -> u32 {
         self.word(3)
     }
 
-    /// The position of the receive WQE, in bytes.
+    /// Returns the byte offset of the receive WQE in its queue.
     #[inline]
     pub(crate) fn receive_position(&self) -> u32 {
         self.word(4)
     }
 
-    /// The position of a datagram's send WQE, in bytes.
+    /// Returns the byte offset of a UD send WQE in its queue.
     #[inline]
     pub(crate) fn datagram_position(&self) -> u32 {
         self.word(1) & !(wqe::UNIT - 1)
     }
 
-    /// Why a datagram was not sent. The field is one bit narrower than in an error entry.
+    /// Returns the vendor error of a failed UD send.
+    ///
+    /// The field has 9 bits here, and 10 in an error CQE.
     #[inline]
     pub(crate) fn datagram_error(&self) -> Option<VendorError> {
         let code = (self.word(0) >> 8) & 0x1ff;
@@ -125,7 +140,9 @@ impl Cqe {
     }
 }
 
-/// How many of the numbers below `count` satisfy `holds`, which is true of a prefix of them.
+/// Returns the first index below `count` for which `holds` is false, or else `count`.
+///
+/// This is a binary search, so `holds` must be false for all later indices too.
 fn prefix_length(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
     let (mut low, mut high) = (0, count);
     while low < high {
@@ -139,17 +156,21 @@ fn prefix_length(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
     low
 }
 
-/// The entry that the device wrote last. Two of these differ if it wrote any between them.
+/// A snapshot of the CQE that the device wrote last.
+///
+/// Two snapshots of a ring differ if the device wrote a CQE between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Newest {
     /// The device's producer index, modulo eight laps.
     producer: u32,
-    /// The entry itself tells two positions apart that are eight laps from each other.
+    /// The CQE's contents. They distinguish two producer indices that are eight laps apart.
     words: [u64; 3],
 }
 
 impl Newest {
-    /// Searches a ring of `entries` by its owner bits. `read` gives the entry at a byte offset.
+    /// Finds the newest CQE in a ring of `entries` CQEs, by a binary search on the owner bits.
+    ///
+    /// `read` returns the CQE at a byte offset.
     pub fn find(entries: u32, read: impl Fn(u32) -> [u64; 8]) -> Self {
         let entry = |slot: u32| read(slot.wrapping_mul(CQE_SIZE));
         let owner = |slot| (entry(slot)[7] >> (32 + OWNER_SHIFT)) as u32;
@@ -163,24 +184,24 @@ impl Newest {
     }
 }
 
-/// A ring that the device fills with entries.
+/// The consumer side of a CQ's ring.
 ///
-/// Indices run on past the end of the ring, and start at the second lap so that zeroed memory
-/// looks consumed.
+/// Indices are free-running: they do not wrap at the end of the ring. They start at the second lap,
+/// so that the owner bits of zeroed memory mark every CQE as consumed.
 pub struct CompletionRing<M> {
     memory: M,
     id: CqId,
     /// log2 of the number of entries.
     order: u32,
-    /// The next entry to read.
+    /// The consumer index: the next CQE to read.
     head: u32,
-    /// The index in the latest doorbell.
+    /// The index that the driver last wrote to the CQ's doorbell.
     announced: u32,
     overrun: bool,
 }
 
 impl<M: Memory> CompletionRing<M> {
-    /// An empty ring in zeroed `memory` of at least one entry.
+    /// Creates an empty ring. `memory` must be zeroed, and must hold at least one CQE.
     pub fn new(memory: M, id: CqId) -> Self {
         let entries = memory.size() / CQE_SIZE;
         Self {
@@ -193,28 +214,29 @@ impl<M: Memory> CompletionRing<M> {
         }
     }
 
-    /// How many entries the ring holds.
+    /// Returns the ring's capacity in CQEs.
     #[inline]
     pub fn entries(&self) -> u32 {
         1u32.wrapping_shl(self.order)
     }
 
-    /// How many entries have been read, modulo 2^32.
+    /// Returns how many CQEs have been consumed, modulo 2^32.
     pub fn consumed(&self) -> u32 {
         self.head.wrapping_sub(self.entries())
     }
 
-    /// Whether the device has overwritten an unread entry. The ring then stays empty until
-    /// [`Self::skip_to_producer`].
+    /// Returns whether the CQ has overrun: the device has overwritten an unread CQE.
+    ///
+    /// [`Self::peek`] then returns nothing until [`Self::skip_to_producer`] is called.
     #[inline]
     pub fn is_overrun(&self) -> bool {
         self.overrun
     }
 
-    /// Gives up all unread entries, and ends an overrun.
+    /// Recovers from an overrun by dropping all unread CQEs.
     ///
-    /// The device hears of the consumer index only once in four laps. It cannot notice an overrun,
-    /// and goes on writing.
+    /// The driver may report its consumer index as rarely as once in four laps. The device
+    /// therefore cannot detect an overrun, and goes on writing CQEs.
     pub fn skip_to_producer(&mut self, doorbells: &impl Doorbells) {
         let producer = Newest::find(self.entries(), |offset| self.memory.read(offset)).producer;
         let unread = producer.wrapping_sub(self.head) & (self.entries() * LAPS - 1);
@@ -222,14 +244,14 @@ impl<M: Memory> CompletionRing<M> {
         self.keep_pace(doorbells);
     }
 
-    /// How many entries wait to be read.
+    /// Returns the number of unread CQEs.
     pub fn waiting(&self) -> u32 {
         prefix_length(self.entries(), |step| {
             self.is_produced(self.head.wrapping_add(step))
         })
     }
 
-    /// The trailer at `index`, and how many laps its owner bits are ahead of that index.
+    /// Returns the trailer at `index`, and how many laps its owner bits are ahead of `index`.
     #[inline(always)]
     fn trailer(&self, index: u32) -> (u32, u32) {
         let [word] = self.memory.read(index.wrapping_mul(CQE_SIZE) | TRAILER);
@@ -242,7 +264,7 @@ impl<M: Memory> CompletionRing<M> {
         self.trailer(index).1 == 0
     }
 
-    /// The next entry, which stays in the ring until [`Self::advance`].
+    /// Returns the next CQE without consuming it. [`Self::advance`] consumes it.
     #[inline(always)]
     pub fn peek(&mut self) -> Option<Cqe> {
         let (trailer, ahead) = self.trailer(self.head);
@@ -258,13 +280,15 @@ impl<M: Memory> CompletionRing<M> {
         })
     }
 
-    /// Consumes the entry that [`Self::peek`] gave.
+    /// Consumes the CQE that [`Self::peek`] returned.
     #[inline(always)]
     pub fn advance(&mut self) {
         self.head = self.head.wrapping_add(1);
     }
 
-    /// How far the reader has moved past the latest doorbell; negative if that was ahead.
+    /// Returns how far the consumer index is past the index in the last doorbell.
+    ///
+    /// The result is negative if the doorbell's index was ahead.
     #[inline]
     fn unannounced(&self) -> i32 {
         self.head.wrapping_sub(self.announced) as i32
@@ -276,21 +300,24 @@ impl<M: Memory> CompletionRing<M> {
         doorbells.ring(Register::Completion, self.id.0, 0, position);
     }
 
-    /// Keeps the device's idea of the reader's position within half of its range.
+    /// Reports the consumer index to the device without arming, if the last report is three laps
+    /// old.
     ///
-    /// Call it at least once for each lap that is consumed.
+    /// Doorbells carry the index modulo eight laps, and the device's copy must stay within half of
+    /// that range. The caller must call this at least once for each lap that it consumes.
     #[inline]
     pub fn keep_pace(&mut self, doorbells: &impl Doorbells) {
         if self.unannounced() >= (LAPS / 2 - 1).wrapping_shl(self.order) as i32 {
-            // An entry that was read already: arming at the head must be a new index.
+            // Report the index of a consumed CQE. A later arm at `head` then has a new index, which
+            // the device requires.
             self.announce(doorbells, self.head.wrapping_sub(1), false);
         }
     }
 
-    /// Asks for an event at the next entry that has not caused one.
+    /// Arms the CQ. The device raises a completion event for the next CQE that has not caused one.
     pub fn arm(&mut self, doorbells: &impl Doorbells) {
-        // The device ignores an index that it was just given. If its entry has not come, that
-        // request still stands.
+        // The device ignores a doorbell that repeats the previous index. If the CQE at that index
+        // has not been written yet, the previous arm is still in effect.
         if self.unannounced() > 0 {
             self.announce(doorbells, self.head, true);
         } else if self.is_produced(self.announced) {
@@ -298,7 +325,7 @@ impl<M: Memory> CompletionRing<M> {
         }
     }
 
-    /// Takes the entries of `groups` out of the ring, and keeps the others in order.
+    /// Removes the unread CQEs of one QP, whose queues are `groups`. Other CQEs keep their order.
     pub fn discard(&mut self, doorbells: &impl Doorbells, groups: [QueueGroup; 2]) {
         let waiting = self.waiting();
         self.memory.read_barrier();

@@ -1,39 +1,42 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The buffer that a fast registration hands to the device: page addresses, then a descriptor.
+//! The buffer that the device reads for an `IB_WR_REG_MR` request.
+//!
+//! The buffer holds the MR's page list, followed by a descriptor.
 
 use crate::{key::Rights, ring::Memory, PAGE_SIZE};
 
 const DESCRIPTOR_SIZE: u32 = 64;
 
-/// The most pages in a fast memory region: list and descriptor then fill one device page.
+/// The most pages in a fast-registration MR. The list and the descriptor then fill one device page.
 pub const MAX_PAGES: u32 = (PAGE_SIZE - DESCRIPTOR_SIZE) / 8;
 
-/// Stores the address of the region's page `index`, which is below [`MAX_PAGES`].
+/// Stores the bus address of page `index` in the page list. `index` must be below [`MAX_PAGES`].
 #[inline]
 pub fn set_page(buffer: &impl Memory, index: u32, address: u64) {
     const PRESENT: u64 = 1;
     buffer.write(index.wrapping_mul(8), [address | PRESENT]);
 }
 
-/// How the pages of a fast memory region appear under its key.
+/// The parameters of one fast registration, which go in the descriptor.
 #[derive(Clone, Copy, Debug)]
 pub struct Mapping {
-    /// How many pages were stored.
+    /// The number of pages in the page list.
     pub pages: u32,
-    /// Their size.
+    /// The size of each page, in bytes.
     pub page_size: u32,
-    /// The address of the region's first byte, as its users give it.
+    /// The address by which work requests refer to the MR's first byte.
     pub iova: u64,
-    /// The region's length.
+    /// The MR's length in bytes.
     pub length: u64,
-    /// What the key allows.
+    /// The access that the key allows.
     pub rights: Rights,
 }
 
 impl Mapping {
-    /// Writes the descriptor behind the pages and returns the length of the whole, or `None` if
-    /// the device cannot express the mapping.
+    /// Writes the descriptor after the page list, and returns the length of both in bytes.
+    ///
+    /// Returns `None` if there are too many pages, or if the device does not support the page size.
     #[inline]
     pub fn describe(&self, buffer: &impl Memory) -> Option<u32> {
         const INVALIDATE_AND_FAST: u32 = 0xc0;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The numbers by which firmware names things.
+//! Firmware handles and hardware ids. Each has its own type, so that they cannot be confused.
 
 use zerocopy_derive::{FromBytes, Immutable, IntoBytes};
 
@@ -15,31 +15,31 @@ macro_rules! numbers {
 }
 
 numbers! {
-    /// The RDMA engine of one PCI function.
+    /// The firmware handle of an adapter, which is the RDMA engine of one PCI function.
     AdapterHandle(u64);
-    /// A list of pages that a queue or a memory region is about to use. Zero stands for none.
+    /// The firmware handle of a DMA region: the page list for a new queue or MR. Zero means none.
     DmaRegionHandle(u64);
-    /// A protection domain.
+    /// The firmware handle of a PD.
     PdHandle(u64);
-    /// A memory region or window.
+    /// The firmware handle of an MR or a memory window.
     MrHandle(u64);
-    /// An allocation of device memory.
+    /// The firmware handle of an allocation of device memory.
     DmHandle(u64);
-    /// An RDMA completion queue.
+    /// The firmware handle of an RDMA CQ.
     CqHandle(u64);
-    /// An RDMA queue pair.
+    /// The firmware handle of an RDMA QP.
     QpHandle(u64);
-    /// An Ethernet port.
+    /// The firmware handle of a vport, which is an Ethernet port.
     VportHandle(u64);
-    /// An Ethernet work queue together with its completion queue.
+    /// The firmware handle of an Ethernet work queue together with its CQ.
     WqHandle(u64);
-    /// A work queue, in doorbells and completions. Send and receive queues are numbered apart.
+    /// The id of a work queue in doorbells and CQEs. SQs and RQs have separate id spaces.
     QueueId(u32);
-    /// A completion queue, in doorbells and events.
+    /// The id of a CQ in doorbells and completion events.
     CqId(u32);
-    /// An event queue.
+    /// The id of an event queue (EQ).
     EqId(u32);
-    /// A page of doorbell registers.
+    /// The index of a page of doorbell registers.
     DoorbellPage(u32);
     /// A 24-bit packet sequence number.
     Psn(u32);
@@ -49,44 +49,46 @@ numbers! {
 pub(crate) const MASK_24: u32 = (1 << 24) - 1;
 
 impl QueueId {
-    /// Whether any queue can have this id.
+    /// Returns whether the id fits in the 24 bits that a doorbell has for it.
     pub fn fits_doorbell(self) -> bool {
         self.0 <= MASK_24
     }
 
-    /// Whether an RDMA queue can have this id.
+    /// Returns whether the id is valid for an RDMA queue, which never has id 0.
     pub fn is_valid(self) -> bool {
         self.0 != 0 && self.fits_doorbell()
     }
 }
 
-/// Names the send queues of one QP, or its receive queues.
+/// A lookup key for all send queues of one QP, or for all of its receive queues.
 ///
-/// Their ids differ in the low two bits only.
+/// The ids of the queues in a group differ only in their low two bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueueGroup(u32);
 
 impl QueueGroup {
     const SEND: u32 = 1 << 24;
 
-    /// The group of a send queue.
+    /// Returns the group of send queue `id`.
     #[inline]
     pub fn of_send(id: QueueId) -> Self {
         Self::from_completion(id.0 & MASK_24 | Self::SEND)
     }
 
-    /// The group of a receive queue. That of the responder's is the QP's identity in events.
+    /// Returns the group of receive queue `id`.
+    ///
+    /// Fatal events identify a QP by the group of its responder RQ.
     #[inline]
     pub fn of_receive(id: QueueId) -> Self {
         Self::from_completion(id.0 & MASK_24)
     }
 
-    /// The groups of a QP with these send and receive queues.
+    /// Returns both groups of the QP that has these send and receive queues.
     pub fn of_qp(send: QueueId, receive: QueueId) -> [Self; 2] {
         [Self::of_send(send), Self::of_receive(receive)]
     }
 
-    /// The group that the last word of a CQE names.
+    /// Returns the group of the queue that a CQE's last 32-bit word names.
     #[inline]
     pub(crate) fn from_completion(word: u32) -> Self {
         Self(word & (Self::SEND | MASK_24) & !3)

@@ -4,7 +4,9 @@
 
 use zerocopy_derive::{FromBytes, Immutable, IntoBytes};
 
-/// A local or remote key: a 24-bit index above an 8-bit tag that the consumer rotates.
+/// An lkey or rkey: a 24-bit MR index above an 8-bit tag.
+///
+/// ULPs change the tag with `ib_inc_rkey()`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub struct MemoryKey(pub u32);
@@ -12,33 +14,33 @@ pub struct MemoryKey(pub u32);
 impl MemoryKey {
     const TAG_BITS: u32 = 8;
 
-    /// The largest index, and so the most memory regions that keys can tell apart.
+    /// The largest MR index, which also limits the number of MRs.
     pub const MAX_INDEX: u32 = u32::MAX >> Self::TAG_BITS;
 
-    /// Which memory region the key belongs to.
+    /// Returns the index of the MR that the key belongs to.
     #[inline]
     pub fn index(self) -> u32 {
         self.0 >> Self::TAG_BITS
     }
 }
 
-/// What a key allows beside local reads, which every key does.
+/// The access rights of an MR. Every MR also allows local reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Rights {
-    /// The device may write for the local side.
+    /// `IB_ACCESS_LOCAL_WRITE`.
     pub local_write: bool,
-    /// The peer may read.
+    /// `IB_ACCESS_REMOTE_READ`.
     pub remote_read: bool,
-    /// The peer may write.
+    /// `IB_ACCESS_REMOTE_WRITE`.
     pub remote_write: bool,
-    /// The peer may use atomic operations.
+    /// `IB_ACCESS_REMOTE_ATOMIC`.
     pub remote_atomic: bool,
-    /// Windows may be bound to the region.
+    /// `IB_ACCESS_MW_BIND`.
     pub bind_window: bool,
 }
 
 impl Rights {
-    /// The device's encoding.
+    /// Returns the rights as the device's `enum gdma_mr_access_flags`.
     #[inline]
     pub fn bits(self) -> u32 {
         1 | (u32::from(self.local_write) << 1)

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the driver offers, given what firmware reports, and the ring sizes that follow.
+//! The device limits that the driver derives from firmware's capabilities, and the ring sizes.
 
 use crate::{
     command::{
@@ -12,46 +12,49 @@ use crate::{
     wqe, PAGE_SIZE,
 };
 
-/// The longest message.
+/// The maximum message size, in bytes.
 pub const MAX_MESSAGE: u32 = 16 << 20;
 
-/// Firmware reports no limit on the entries of an RDMA CQ. This one makes a ring of 256 MiB.
+/// The driver's limit on the CQEs of an RDMA CQ, which makes a ring of 256 MiB.
+///
+/// Firmware reports no such limit.
 const MAX_RDMA_CQE: u32 = 1 << 22;
 
-/// The largest ring of an Ethernet work queue.
+/// The maximum ring size of an Ethernet work queue, in bytes.
 const MAX_ETHERNET_RING: u32 = 1 << 20;
 
-/// User space reads counts as an `int`.
+/// The limit on object counts, which user space reads as an `int`.
 const MAX_COUNT: u32 = i32::MAX as u32;
 
-/// QP attributes and CM messages hold a number of READs in one byte.
+/// The limit on outstanding RDMA READs, which QP attributes and CM messages store in one byte.
 const MAX_READS: u32 = u8::MAX as u32;
 
-/// ib_mad sends a header and a payload.
+/// The SGEs in a GSI send: ib_mad uses one for the MAD header and one for the payload.
 const GSI_SEND_SGES: u32 = 2;
 
-/// Optional abilities of the firmware.
+/// Optional firmware features. Each value is a bit number in [`Capabilities::features`].
 #[derive(Clone, Copy, Debug)]
 pub enum Feature {
-    /// A failing QP gets a CQE that says why.
+    /// The device writes an error CQE with a vendor error code when a QP fails.
     ErrorCompletions = 4,
-    /// There are congestion counters.
+    /// Firmware has device-wide congestion counters.
     DeviceCounters = 5,
     /// RDMA runs on every Ethernet port, and not just the first.
     MultiplePorts = 6,
     /// An extended WQE carries the message sequence number.
     MsnInWqe = 7,
-    /// A fast registration marks its page list as out-of-band data.
+    /// An `IB_WR_REG_MR` WQE marks its page list as out-of-band data.
     PageListAsOob = 8,
-    /// There are extended WQEs.
+    /// The device supports the extended WQE format.
     ExtendedWqe = 9,
-    /// A requester SQ may be a plain power of two.
+    /// The size of a requester SQ may be a power of two, without the 16 bytes that otherwise
+    /// follow.
     PowerOfTwoSq = 14,
     /// Each port can have a GSI QP, and not just the first.
     GsiOnEveryPort = 15,
 }
 
-/// The limits of one device, under their names in the verbs.
+/// The limits of one device. The public fields are named as in `struct ib_device_attr`.
 #[derive(Clone, Copy, Debug, Default)]
 #[allow(missing_docs, reason = "the fields are those of the verbs")]
 pub struct Limits {
@@ -71,20 +74,24 @@ pub struct Limits {
     features: u64,
 }
 
-/// 4 KiB to 2 MiB.
+/// The page sizes that every device supports: each power of two from 4 KiB to 2 MiB.
 const PAGE_SIZES: u64 = (4 << 20) - PAGE_SIZE as u64;
 const LARGE_PAGE_SIZES: u64 = (4 << 20) | (1 << 30) | (2 << 30);
 
 impl Limits {
-    /// The limits of the RDMA device. `large_pages` is a capability of the PCI function.
+    /// Returns the limits of the RDMA device.
+    ///
+    /// `large_pages` says whether the PCI function supports pages of 4 MiB, 1 GiB and 2 GiB.
     pub fn rdma(reported: &Capabilities, large_pages: bool) -> Self {
         let sends = reported.requester_sq_bytes / wqe::MAX_SEND_SIZE;
         let receives = reported.requester_rq_bytes / wqe::MAX_RECEIVE_SIZE;
         Self {
             max_qp: reported.queue_pairs.min(MAX_COUNT),
-            // Sequence numbers and ring offsets must not lap a queue in their 24 bits.
+            // Sequence numbers and ring offsets have 24 bits, and must not wrap within one full
+            // queue.
             max_qp_wr: sends.min(receives).min(1 << 19),
-            // An extended header, or the address of a datagram, takes the room of one.
+            // The extended OOB data, or the address vector of a UD send, takes the place of one
+            // SGE.
             max_send_sge: (reported.send_sges.min(wqe::MAX_SEND_SGES)).saturating_sub(1),
             max_recv_sge: reported.receive_sges.min(wqe::MAX_RECEIVE_SGES),
             max_cq: reported.completion_queues.min(MAX_COUNT),
@@ -100,7 +107,9 @@ impl Limits {
         }
     }
 
-    /// The limits of the Ethernet device. Firmware reports few; the rest are mana_ib's.
+    /// Returns the limits of the Ethernet device.
+    ///
+    /// Firmware reports only some of them. The others have the values that mana_ib uses.
     pub fn ethernet(reported: &Resources) -> Self {
         let max_qp_wr = MAX_ETHERNET_RING / wqe::MAX_SEND_SIZE;
         Self {
@@ -117,23 +126,25 @@ impl Limits {
         }
     }
 
-    /// Every feature bit that firmware reported, also those that the driver does not know.
+    /// Returns all feature bits that firmware reported, including those unknown to the driver.
     pub fn features(&self) -> u64 {
         self.features
     }
 
-    /// Whether the firmware has `feature`.
+    /// Returns whether firmware has `feature`.
     #[inline]
     pub fn has(&self, feature: Feature) -> bool {
         (self.features >> feature as u32) & 1 != 0
     }
 
-    /// Whether the kernel can have RC QPs and fast memory regions.
+    /// Returns whether firmware supports RC QPs and fast-registration MRs for kernel ULPs.
     pub fn has_kernel_rc(&self) -> bool {
         self.has(Feature::ExtendedWqe) && self.has(Feature::PowerOfTwoSq)
     }
 
-    /// The limits of a GSI QP. As with mana_ib, its two SGEs may be all that firmware reports.
+    /// Returns the limits for a GSI QP.
+    ///
+    /// As with mana_ib, a GSI QP may have two send SGEs even if firmware reports only two.
     pub fn for_gsi(&self) -> Self {
         Self {
             max_send_sge: (self.reported_send_sges.min(GSI_SEND_SGES)).max(self.max_send_sge),
@@ -141,7 +152,8 @@ impl Limits {
         }
     }
 
-    /// The first limit that is too small for ib_mad: its name, its value, and the least that works.
+    /// Returns the first limit that is too small for ib_mad, as its name, its value and its
+    /// minimum.
     pub fn gsi_shortfall(&self) -> Option<(&'static str, u32, u32)> {
         let needs = [
             ("max_qp", self.max_qp, 1),
@@ -160,21 +172,23 @@ impl Limits {
         needs.into_iter().find(|(_, value, least)| value < least)
     }
 
-    /// Whether a QP may be this deep.
+    /// Returns whether the queue depths and SGE counts in `caps` are within the limits.
     pub fn admit(&self, caps: &QpCaps) -> bool {
         caps.max_send_wr.max(caps.max_recv_wr) <= self.max_qp_wr
             && caps.max_send_sge <= self.max_send_sge
             && caps.max_recv_sge <= self.max_recv_sge
     }
 
-    /// The size of a CQ ring of exactly `entries`, if a CQ may have that many.
+    /// Returns the size in bytes of a ring of exactly `entries` CQEs, or `None` if out of range.
     pub fn cq_size(&self, entries: u32) -> Option<u32> {
         (1..=self.max_cqe)
             .contains(&entries)
             .then(|| entries * CQE_SIZE)
     }
 
-    /// The ring sizes of a kernel RC QP in the order of its regions, if it may be this deep.
+    /// Returns the ring sizes of a kernel RC QP, or `None` if `caps` exceeds the limits.
+    ///
+    /// The sizes are in bytes, and in the order of the create command's DMA regions.
     pub fn connected_rings(&self, caps: &QpCaps) -> Option<[u32; 5]> {
         self.admit(caps).then(|| {
             let read_sges = caps.max_send_sge.min(self.max_recv_sge);
@@ -189,7 +203,8 @@ impl Limits {
         })
     }
 
-    /// The sizes of the SQ and RQ of a kernel datagram QP, if it may be this deep.
+    /// Returns the SQ and RQ sizes of a kernel UD or GSI QP, or `None` if `caps` exceeds the
+    /// limits.
     pub fn datagram_rings(&self, caps: &QpCaps) -> Option<[u32; 2]> {
         self.admit(caps).then(|| {
             [
@@ -201,7 +216,9 @@ impl Limits {
     }
 }
 
-/// The size of a kernel ring that holds `bytes`, which the limits keep far below 2 GiB.
+/// Rounds `bytes` up to a valid size for a kernel ring.
+///
+/// The limits keep `bytes` far below 2 GiB, so the result does not overflow.
 pub fn ring_size(bytes: u32) -> u32 {
     bytes.max(PAGE_SIZE).next_power_of_two()
 }

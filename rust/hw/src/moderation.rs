@@ -1,37 +1,43 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! When to hold back the arm doorbell, so that one interrupt serves several completions.
+//! CQ interrupt moderation in software.
 //!
-//! Software cannot see completions gather, so a hold always lasts the whole period, and costs a
-//! timer interrupt and some latency even if none came. Holds that gather too little are
-//! therefore tried less and less often.
+//! The driver delays ("holds") the arm doorbell, so that one interrupt serves several completions.
+//! It cannot see completions arrive during a hold, so a hold always lasts the whole period. A hold
+//! costs a timer interrupt and some latency even if no completion arrives. The driver therefore
+//! backs off exponentially while holds collect too few completions.
 
-/// A hold has paid if this many completions were waiting after it.
+/// A hold was worthwhile if at least this many completions were polled after it.
 const WORTHWHILE: u32 = 2;
 
-/// The shortest hold. An interrupt takes a few microseconds itself, so a shorter one would only
-/// trade the device's interrupt for the timer's.
+/// The shortest hold, in microseconds.
+///
+/// An interrupt itself takes a few microseconds. A shorter hold would only replace the device's
+/// interrupt with the timer's.
 const MIN_PERIOD_US: u16 = 8;
 
-/// The most arms to let through between two holds that do not pay.
+/// The longest backoff: the most arms that pass without delay between two holds.
 const MAX_PAUSE: u8 = 32;
 
-/// The moderation state of one completion queue. The default is off.
+/// The moderation state of one CQ. By default, moderation is off.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Moderation {
     period_us: u16,
     /// Whether the previous arm was held.
     held: bool,
-    /// The completions polled since.
+    /// The number of completions polled since the previous arm.
     gathered: u32,
-    /// The arms to let through after the next hold that does not pay.
+    /// The length of the next backoff, in arms. It applies after a hold that was not worthwhile.
     pause: u8,
-    /// The arms still to let through.
+    /// The number of arms left in the current backoff.
     passes: u8,
 }
 
 impl Moderation {
-    /// Asks for an event after `count` completions or `period_us`, whichever is first.
+    /// Creates the state for the `cq_count` and `cq_period` of `rdma_set_cq_moderation()`.
+    ///
+    /// The ULP asks for an event after `count` completions or `period_us`, whichever comes first. A
+    /// `count` below 2 turns moderation off.
     pub fn new(count: u16, period_us: u16) -> Self {
         Self {
             period_us: if count > 1 { period_us } else { 0 },
@@ -39,13 +45,13 @@ impl Moderation {
         }
     }
 
-    /// Notes that a poll gave `completions`.
+    /// Records that a poll returned `completions` completions.
     #[inline]
     pub fn polled(&mut self, completions: u32) {
         self.gathered = self.gathered.wrapping_add(completions);
     }
 
-    /// Decides about one arm: for how many microseconds to hold it back, if at all.
+    /// Returns how many microseconds to delay this arm, or `None` to ring the doorbell now.
     pub fn hold(&mut self) -> Option<u16> {
         if self.period_us == 0 {
             return None;

@@ -1,21 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The two ways to reach the device, memory and doorbells, and the work ring built on them.
+//! Traits for DMA memory and doorbell registers, and the ring of a work queue that uses them.
 
 use crate::{
     id::{QueueId, MASK_24},
     wqe::UNIT,
 };
 
-/// The bits of a byte position that CQEs are known to carry.
+/// The bits of a WQE's byte offset that CQEs are known to report.
 pub(crate) const POSITION_MASK: u32 = MASK_24 * UNIT;
 
-/// Memory that the device reads and writes too. Its size is a power of two.
+/// DMA memory that the driver shares with the device. Its size is a power of two.
 ///
-/// Offsets wrap around at the size. `N` is 1, 2, 4 or 8, and an offset is a multiple of `8 * N`,
-/// so that no access crosses a page.
+/// Offsets wrap around at the size. `N` must be 1, 2, 4 or 8, and an offset must be a multiple of
+/// `8 * N`. No access then crosses a page boundary.
 pub trait Memory {
-    /// The size in bytes.
+    /// Returns the size in bytes.
     fn size(&self) -> u32;
 
     /// Writes `words` at `offset`.
@@ -24,53 +24,53 @@ pub trait Memory {
     /// Reads the words at `offset`.
     fn read<const N: usize>(&self, offset: u32) -> [u64; N];
 
-    /// Keeps later reads from seeing older data than earlier ones did.
+    /// Orders earlier reads before later reads, as `dma_rmb()` does.
     fn read_barrier(&self);
 }
 
 /// The offset of a register in a doorbell page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Register {
-    /// Announces entries on a send queue.
+    /// Tells the device about new WQEs on a send queue.
     Send = 0,
-    /// Announces entries on a receive queue.
+    /// Tells the device about new WQEs on a receive queue.
     Receive = 0x400,
-    /// Asks for a CQE once a PSN is acknowledged.
+    /// Requests a CQE for when the peer has acknowledged a PSN.
     Acknowledge = 0x408,
-    /// Tells how far a completion queue was read, and may ask for an event.
+    /// Reports a CQ's consumer index, and optionally arms the CQ.
     Completion = 0x800,
 }
 
 /// A page of doorbell registers.
 pub trait Doorbells {
-    /// Writes a register. The device then sees all earlier writes to [`Memory`].
+    /// Writes a register. The device sees all earlier writes to [`Memory`] before this write.
     fn write(&self, register: Register, value: u64);
 
-    /// Writes a register in the layout that all share.
+    /// Rings a doorbell. All registers take a 24-bit queue id, an 8-bit count and a position.
     #[inline]
     fn ring(&self, register: Register, id: u32, count: u8, position: u32) {
         self.write(register, join(id | (u32::from(count) << 24), position));
     }
 }
 
-/// Two consecutive 32-bit words.
+/// Packs two 32-bit words into a 64-bit word, with `first` at the lower address.
 #[inline]
 pub(crate) fn join(first: u32, second: u32) -> u64 {
     u64::from(first) | (u64::from(second) << 32)
 }
 
-/// The producer's end of a send or receive queue. Its user keeps it from overflowing.
+/// The producer side of a send or receive queue's ring. The caller must prevent overflow.
 pub struct WorkRing<M> {
     pub(crate) memory: M,
     pub(crate) id: QueueId,
-    /// The bytes written since the last reset.
+    /// The producer offset: the number of bytes written since the last reset.
     pub(crate) head: u32,
-    /// How many of them the device has been told of.
+    /// The value of `head` at the last doorbell.
     announced: u32,
 }
 
 impl<M> WorkRing<M> {
-    /// An empty ring in `memory`.
+    /// Creates an empty ring in `memory`.
     pub fn new(memory: M, id: QueueId) -> Self {
         Self {
             memory,
@@ -84,8 +84,10 @@ impl<M> WorkRing<M> {
         (self.head, self.announced) = (0, 0);
     }
 
-    /// Moves the entries from position `from` on to the start of `new`, which is empty and as
-    /// large. The two rings then change places.
+    /// Copies the WQEs from byte offset `from` onwards to the start of `new`, and swaps the two
+    /// rings.
+    ///
+    /// `new` must be empty, and as large as `self`.
     pub(crate) fn move_to(&mut self, new: &mut Self, from: u32)
     where
         M: Memory,
@@ -98,7 +100,7 @@ impl<M> WorkRing<M> {
         core::mem::swap(self, new);
     }
 
-    /// Rings the doorbell if there are new entries.
+    /// Rings the doorbell if WQEs were written since the last doorbell.
     #[inline]
     pub(crate) fn announce(&mut self, doorbells: &impl Doorbells, register: Register, count: u8) {
         if self.announced != self.head {

@@ -1,63 +1,66 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Completion events for a user CQ whose EQ has been throttled.
+//! Recovery of lost completion events for a user CQ whose EQ has been throttled.
 //!
-//! A throttle event names no CQ, and the kernel sees neither the arm doorbells of user space nor
-//! its consumer index. So the driver cannot know whether a CQ's event was replaced.
+//! A throttle event replaces completion events, and names no CQ. The kernel sees neither the arm
+//! doorbells of user space nor its consumer index. So the driver cannot know whether a given CQ has
+//! lost an event.
 //!
-//! A missing event leaves the program asleep. A needless one can do the same: rdma-core then arms
-//! past the last entry, and the device's next event is late. The driver therefore watches the
-//! ring after a throttle event, and reports each new entry itself. It stops when the device's own
-//! events show that the program is armed correctly again.
+//! A lost event leaves the application asleep. A spurious event can do the same: rdma-core then
+//! arms past the last CQE, and the device's next event comes late. After a throttle event, the
+//! driver therefore polls the ring and raises an event for each new CQE itself. It stops when the
+//! device's own events show that the CQ is armed correctly again.
 
 use crate::completion::Newest;
 
-/// After this long without an event, a program has read all events that were queued for it.
+/// After this long without an event, the driver assumes that user space has read all queued events.
 const QUIET_MS: u64 = 100;
 
-/// A program that polls without arming never reads its events, and ib_uverbs keeps each one.
-/// After this many with none from the device, the driver raises one per [`SLOW_MS`].
+/// After this many events from the driver and none from the device, the driver raises only one
+/// event per [`SLOW_MS`].
+///
+/// An application that polls without arming never reads its events, and ib_uverbs keeps each one.
 const MAX_UNCONFIRMED: u32 = 1 << 14;
 const SLOW_MS: u64 = 1000;
 
-/// What the device's arm state may be.
+/// What the driver knows about the CQ's arm state in the device.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Arm {
-    /// It is what the program believes.
+    /// The device's arm state is the one that user space expects.
     Intact,
-    /// A throttle event may have used it up.
+    /// A throttle event may have consumed the arm.
     MaybeUsed,
-    /// The program may have armed twice. The next event can then come from the older arm.
+    /// User space may have armed twice. The device's next event can then come from the older arm.
     MaybeDoubled,
-    /// The program may not have read the driver's events yet, and will arm for each.
+    /// User space may not have read the driver's events yet. It will arm once for each of them.
     Unsettled,
 }
 
-/// When the driver must look at a CQ again.
+/// When the driver must check a CQ again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Recheck {
     /// Only after the next throttle event.
     Never,
-    /// After a while: the CQ is idle.
+    /// After a growing delay, because the CQ is idle.
     Later,
-    /// At the next tick.
+    /// After the shortest delay.
     Soon,
 }
 
 /// Decides which completion events the driver raises for one user CQ.
 pub struct Wakeups {
     arm: Arm,
-    /// The ring at the latest event, and the time of that event.
+    /// The newest CQE at the time of the last event. `reported_ms` is that time.
     reported: Newest,
     reported_ms: u64,
-    /// Whether an earlier check saw an entry that has had no event.
+    /// Whether an earlier check saw a CQE for which no event has been raised.
     is_overdue: bool,
-    /// The driver's own events since the device's last.
+    /// The number of events that the driver has raised since the device's last event.
     unconfirmed: u32,
 }
 
 impl Wakeups {
-    /// For a CQ that cannot have had an event yet.
+    /// Creates the state for a CQ that cannot have had an event yet.
     pub fn new(ring: Newest) -> Self {
         Self {
             arm: Arm::Intact,
@@ -72,7 +75,7 @@ impl Wakeups {
         (self.reported, self.reported_ms, self.is_overdue) = (ring, now_ms, false);
     }
 
-    /// Notes an event from the device, which the caller then passes on.
+    /// Records a completion event from the device. The caller then delivers the event.
     pub fn device_event(&mut self, ring: Newest, now_ms: u64) {
         self.report(ring, now_ms);
         self.unconfirmed = 0;
@@ -108,7 +111,7 @@ impl Wakeups {
         if self.unconfirmed >= MAX_UNCONFIRMED && quiet_ms < SLOW_MS {
             return (false, Recheck::Later);
         }
-        // Without a throttle event, the device's own event may be on its way.
+        // No throttle event has come, so the device's own event may still be on its way.
         if !(throttled || self.is_overdue) {
             self.is_overdue = true;
             return (false, Recheck::Soon);

@@ -1,17 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Work queue entries: an 8-byte header, out-of-band words (OOB) for the transport, then SGEs.
+//! Building work queue entries (WQEs).
+//!
+//! A WQE has an 8-byte GDMA header, then out-of-band (OOB) data for the transport, then the SGEs.
 
 use crate::{
     key::MemoryKey,
     ring::{join, Memory, WorkRing},
 };
 
-/// Entries start and end at multiples of this.
+/// The alignment of a WQE's offset and size, in bytes (`GDMA_WQE_BU_SIZE`).
 pub const UNIT: u32 = 32;
-/// The most SGEs that fit in a send entry.
+/// The most SGEs that fit in a send WQE.
 pub const MAX_SEND_SGES: u32 = 30;
-/// The most SGEs that fit in a receive entry.
+/// The most SGEs that fit in a receive WQE.
 pub const MAX_RECEIVE_SGES: u32 = 15;
 pub(crate) const MAX_SEND_SIZE: u32 = 512;
 pub(crate) const MAX_RECEIVE_SIZE: u32 = 256;
@@ -21,7 +23,7 @@ const RECEIVE_SGES_AT: u32 = 16;
 const DATAGRAM_SGES_AT: u32 = 32;
 const EXTENDED_SGES_AT: u32 = 48;
 
-/// Bits of the header's second word.
+/// Fields of the GDMA header's second 32-bit word. `docs/hardware.md` has the layout.
 pub(crate) mod header {
     pub(super) const SMALL_OOB: u32 = 2 << 8;
     pub(super) const LARGE_OOB: u32 = 6 << 8;
@@ -34,7 +36,7 @@ pub(crate) mod header {
     pub(crate) const CHECK_SN: u32 = 1 << 30;
 }
 
-/// Bits of the first OOB word of a send, above its type and below its sequence number.
+/// Fields of a send WQE's first OOB word. The WQE type is in the five bits below them.
 pub(crate) mod oob {
     pub(crate) const FENCE: u32 = 1 << 5;
     pub(crate) const SIGNALLED: u32 = 1 << 6;
@@ -42,19 +44,19 @@ pub(crate) mod oob {
     pub(crate) const SEQUENCE_SHIFT: u32 = 8;
 }
 
-/// A piece of a message's memory.
+/// A scatter/gather element, as in `struct ib_sge`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sge {
-    /// Where it starts, under `key`.
+    /// The buffer's address in the MR that `key` names.
     pub address: u64,
-    /// The local key.
+    /// The lkey.
     pub key: MemoryKey,
-    /// Its length.
+    /// The buffer's length in bytes.
     pub length: u32,
 }
 
 impl Sge {
-    /// Stands in for an empty list, which the device does not take.
+    /// The SGE that replaces an empty list, because the device does not accept a WQE without SGEs.
     const NOTHING: Self = Self {
         address: 1,
         key: MemoryKey(0),
@@ -72,22 +74,22 @@ pub trait Sges: ExactSizeIterator<Item = Sge> + Clone {}
 
 impl<T: ExactSizeIterator<Item = Sge> + Clone> Sges for T {}
 
-/// The room that a receive with `sges` takes.
+/// Returns the size in bytes of a receive WQE with `sges` SGEs.
 pub fn receive_size(sges: u32) -> u32 {
     (RECEIVE_SGES_AT + SGE_SIZE * sges.max(1)).next_multiple_of(UNIT)
 }
 
-/// The room that a datagram send with `sges` takes, its address included.
+/// Returns the size in bytes of a UD send WQE with `sges` SGEs and one for the address vector.
 pub fn datagram_size(sges: u32) -> u32 {
     (DATAGRAM_SGES_AT + SGE_SIZE * (sges.max(1) + 1)).next_multiple_of(UNIT)
 }
 
-/// The fixed size of the extended entries on a queue that takes `sges`.
+/// Returns the fixed size in bytes of the extended WQEs on a queue that allows `sges` SGEs.
 pub fn extended_size(sges: u32) -> u32 {
     (EXTENDED_SGES_AT + SGE_SIZE * sges.max(1)).next_power_of_two()
 }
 
-/// How many SGEs an entry has for this list, whose length was checked.
+/// Returns the number of SGEs in the WQE for `sges`. The caller has checked the list's length.
 #[inline(always)]
 fn count(sges: &impl Sges) -> u32 {
     (sges.len() as u32).max(1)
@@ -99,7 +101,7 @@ fn align(offset: u32) -> u32 {
 }
 
 impl<M: Memory> WorkRing<M> {
-    /// Writes `sges` from `offset` on, and returns where they end.
+    /// Writes `sges` at `offset`, and returns the offset after the last one.
     #[inline(always)]
     fn put_sges(&self, mut offset: u32, mut sges: impl Sges) -> u32 {
         let mut sge = sges.next().unwrap_or(Sge::NOTHING);
@@ -133,7 +135,7 @@ impl<M: Memory> WorkRing<M> {
         self.head = align(self.put_sges(at.wrapping_add(SGE_SIZE), sges));
     }
 
-    /// Writes an entry of `size` bytes, which `sges` fit in.
+    /// Writes an extended WQE of `size` bytes. The caller has checked that `sges` fit in it.
     #[inline(always)]
     pub(crate) fn put_extended(&mut self, size: u32, flags: u32, oob: [u32; 8], sges: impl Sges) {
         const GENERATION_1: u32 = 1 << 5;

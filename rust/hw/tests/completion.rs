@@ -21,9 +21,9 @@ fn group(id: u32) -> QueueGroup {
 fn an_armed_ring_never_sleeps_through_an_entry() {
     for_seeds(100, |rng| {
         let (mut cq, bells) = (Cq::new(ENTRIES), Bells::default());
-        // The device's side: the latest index, unwrapped, and whether it is armed.
+        // The device's state: the last doorbell index, unwrapped, and whether the CQ is armed.
         let (mut index, mut armed) = (ENTRIES - 1, false);
-        // How many entries there were when the consumer asked for an event that has not come.
+        // The producer index at the time of an arm that has not had its event yet.
         let mut waiting_since = None;
         let (mut head, arm_rate) = (ENTRIES, rng.choice([3, 30, 3000]).unwrap());
         for _ in 0..5000 {
@@ -81,7 +81,7 @@ fn an_overrun_ring_stays_empty() {
     let mut cq = Cq::new(ENTRIES);
     (0..=ENTRIES).for_each(|_| cq.produce(RQ, [0; 5]));
     assert!(cq.ring.peek().is_none() && cq.ring.is_overrun());
-    // Now the owner bits have come round.
+    // After eight laps the owner bits have wrapped around, and look valid again.
     (0..7 * ENTRIES).for_each(|_| cq.produce(RQ, [0; 5]));
     assert!(cq.ring.peek().is_none());
 }

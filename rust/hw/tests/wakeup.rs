@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A program that arms as rdma-core does, on a device that throttles, never sleeps for good.
+//! Checks that an application that arms as rdma-core does misses no CQE on a throttled EQ.
 
 mod rig;
 
@@ -18,12 +18,14 @@ struct World {
     wakeups: Wakeups,
     now_ms: u64,
     recheck: Recheck,
-    /// The index that the device waits for. Of two arms it keeps the first, or else the second.
+    /// The index at which the device is armed.
+    ///
+    /// If it is armed twice, `keeps_first` says whether it keeps the first index or the second.
     armed: Option<u32>,
     keeps_first: bool,
     throttles: bool,
     has_throttled: bool,
-    /// The program's side: its consumer index, its latest arm, and its unread events.
+    /// The application's consumer index. Its last arm index and its unread events follow.
     head: u32,
     last_arm: u32,
     unread: u32,
@@ -71,7 +73,7 @@ impl World {
         self.fire();
     }
 
-    /// Never twice at one index.
+    /// Arms as rdma-core does, which never uses the same index twice.
     fn arm(&mut self) {
         self.last_arm = self.head.max(self.last_arm + 1);
         self.armed = (self.armed.filter(|_| self.keeps_first)).or(Some(self.last_arm));
@@ -112,7 +114,7 @@ fn every_entry_wakes_the_program() {
             world.throttles = rng.u32(..rarely) == 0;
             for _ in 0..rng.choice([1, 1, 1, 2, 5]).unwrap() {
                 world.produce();
-                // Another CQ's throttle event, and a program that is slow to run.
+                // Sometimes another CQ causes a throttle event, or the application is slow to run.
                 world.has_throttled |= rng.u32(..rarely) == 0;
                 if rng.bool() {
                     world.tick();

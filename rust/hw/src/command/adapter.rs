@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Commands about the device as a whole: limits, addresses, doorbell pages and counters.
+//! Device-wide commands: limits, the adapter, its addresses, doorbell pages and counters.
 
 use super::wire;
 use crate::{
@@ -22,10 +22,10 @@ commands! {
 }
 
 wire! {
-    /// Asks for the limits that bind the Ethernet device.
+    /// Queries the resource limits of the PCI function, which apply to the Ethernet device.
     pub struct QueryResources {}
 
-    /// How many of each thing the function may have.
+    /// The resource limits of the PCI function (`struct gdma_query_max_resources_resp`).
     #[derive(Default)]
     pub struct Resources {
         status: u32,
@@ -38,7 +38,7 @@ wire! {
         unused: [u32; 3],
     }
 
-    /// Asks for a doorbell page.
+    /// Allocates a doorbell page.
     pub struct AllocateDoorbell {
         resource: u32,
         count: u32,
@@ -46,14 +46,14 @@ wire! {
         search_from: u32,
     }
 
-    /// Gives a doorbell page back.
+    /// Frees a doorbell page.
     pub struct FreeDoorbell {
         resource: u32,
         count: u32,
         page: DoorbellPage,
     }
 
-    /// Asks for the limits and features of the RDMA device.
+    /// Queries the limits and features of the RDMA device.
     pub struct QueryCapabilities {}
 
     /// The limits and features of the RDMA device.
@@ -78,15 +78,15 @@ wire! {
         features: u64,
     }
 
-    /// Starts the RDMA engine.
+    /// Creates the adapter, which starts the RDMA engine.
     pub struct CreateAdapter {
-        /// Where the fatal errors of QPs are reported.
+        /// The EQ on which the device reports fatal QP errors.
         event_queue: EqId,
         reserved: u32,
         features: u64,
     }
 
-    /// Stops the RDMA engine.
+    /// Destroys the adapter, which stops the RDMA engine.
     pub struct DestroyAdapter { adapter: AdapterHandle }
 
     /// Adds or removes a local IP address.
@@ -112,10 +112,11 @@ wire! {
     pub struct QueryDeviceCounters { adapter: AdapterHandle }
 }
 
+/// `GDMA_RESOURCE_DOORBELL_PAGE`.
 const DOORBELL_RESOURCE: u32 = 27;
 
 impl AllocateDoorbell {
-    /// One page whose number is a multiple of `alignment`.
+    /// Builds the command for one page, whose index must be a multiple of `alignment`.
     pub fn new(alignment: u32) -> Self {
         Self {
             resource: DOORBELL_RESOURCE,
@@ -127,7 +128,7 @@ impl AllocateDoorbell {
 }
 
 impl FreeDoorbell {
-    /// Frees `page`.
+    /// Builds the command that frees `page`.
     pub fn new(page: DoorbellPage) -> Self {
         Self {
             resource: DOORBELL_RESOURCE,
@@ -138,7 +139,8 @@ impl FreeDoorbell {
 }
 
 impl CreateAdapter {
-    /// With `error_completions`, a failing QP gets a CQE that says why.
+    /// Builds the command. With `error_completions`, the device writes an error CQE when a QP
+    /// fails.
     pub fn new(event_queue: EqId, error_completions: bool) -> Self {
         Self {
             event_queue,
@@ -148,17 +150,17 @@ impl CreateAdapter {
     }
 }
 
-/// What to do with an address.
+/// Whether a command adds an address to the adapter or removes it (`enum mana_ib_addr_op`).
 #[derive(Clone, Copy, Debug)]
 pub enum AddressOp {
-    /// Start answering to it.
+    /// The adapter starts to accept packets for the address.
     Add = 1,
-    /// Stop answering to it.
+    /// The adapter stops accepting packets for the address.
     Remove = 2,
 }
 
 impl ConfigureIp {
-    /// Applies `op` to `address`.
+    /// Builds the command that adds or removes `address`.
     pub fn new(adapter: AdapterHandle, op: AddressOp, address: IpAddress) -> Self {
         Self {
             adapter,
@@ -170,7 +172,7 @@ impl ConfigureIp {
 }
 
 impl ConfigureMac {
-    /// Adds `address` for as long as the adapter lasts.
+    /// Builds the command that adds `address`. The address stays until the adapter is destroyed.
     pub fn add(adapter: AdapterHandle, address: [u8; 6]) -> Self {
         Self {
             adapter,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Commands about the raw Ethernet queues that user space drives.
+//! Commands for the raw Ethernet queues of user space.
 
 use super::{wire, RequestHeader};
 use crate::id::{CqId, DmaRegionHandle, EqId, QueueId, VportHandle, WqHandle};
@@ -12,23 +12,23 @@ commands! {
     ConfigureVportRx => [u32; 2]: c"CONFIG_VPORT_RX", 0x20007, Ethernet, (2, 1);
 }
 
-/// The number of entries in the device's indirection table.
+/// The number of entries in the device's RSS indirection table.
 pub const STEERING_ENTRIES: usize = 64;
 
-/// The length of a Toeplitz key.
+/// The length of a Toeplitz hash key, in bytes.
 pub const HASH_KEY_SIZE: usize = 40;
 
-/// Which way a work queue carries frames.
+/// The type of an Ethernet work queue, numbered as in `enum gdma_queue_type`.
 #[derive(Clone, Copy, Debug)]
 pub enum Direction {
-    /// Out.
+    /// A send queue (`GDMA_SQ`).
     Send = 1,
-    /// In.
+    /// A receive queue (`GDMA_RQ`).
     Receive = 2,
 }
 
 wire! {
-    /// Creates a work queue and its completion queue, and consumes both DMA regions.
+    /// Creates a work queue and its CQ. Firmware takes over both DMA regions.
     pub struct CreateWq {
         vport: VportHandle,
         direction: u32,
@@ -42,20 +42,21 @@ wire! {
         moderation: u64,
     }
 
-    /// A new work queue.
+    /// The reply to [`CreateWq`].
     pub struct CreatedWq { id: QueueId, cq_id: CqId, wq: WqHandle, moderation: u64 }
 
-    /// Destroys a work queue and its completion queue.
+    /// Destroys a work queue and its CQ.
     pub struct DestroyWq { direction: u32, reserved: u32, wq: WqHandle }
 
-    /// Spreads the frames that a port receives over work queues.
+    /// Configures a vport's receive side: whether it receives, and how RSS selects a work queue.
     pub struct ConfigureVportRx {
         vport: VportHandle,
         entries: u16,
         table_offset: u16,
         receive: u32,
         hash: u32,
-        /// Whether to take the default queue, the key and the table; the last byte is reserved.
+        /// Whether firmware updates the default queue, the hash key and the indirection table. The
+        /// last byte is reserved.
         update: [u8; 4],
         default_queue: WqHandle,
         key: [u8; HASH_KEY_SIZE],
@@ -66,7 +67,7 @@ wire! {
 }
 
 impl ConfigureVportRx {
-    /// Stops reception, and changes nothing else.
+    /// Builds the command that disables receiving and changes nothing else.
     pub fn stop(vport: VportHandle) -> Self {
         Self {
             receive: 0,
@@ -76,8 +77,10 @@ impl ConfigureVportRx {
         }
     }
 
-    /// Starts reception into `queues`, which repeat to fill the table. The last one also gets
-    /// the frames that have no hash.
+    /// Builds the command that enables receiving into `queues`.
+    ///
+    /// The list of queues is repeated to fill the indirection table. The last queue is also the
+    /// default queue, which gets the frames that have no hash.
     pub fn new(
         vport: VportHandle,
         queues: impl ExactSizeIterator<Item = WqHandle> + Clone,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Commands about memory: DMA regions, protection domains, memory regions and device memory.
+//! Commands for DMA regions, protection domains (PDs), memory regions (MRs) and device memory.
 
 use super::wire;
 use crate::{
@@ -21,46 +21,46 @@ commands! {
 }
 
 wire! {
-    /// Starts a DMA region. The addresses of its first pages follow.
+    /// Creates a DMA region. The bus addresses of its first `listed_pages` pages follow.
     pub struct CreateDmaRegion {
         length: u64,
-        /// Where the region starts in its first page.
+        /// The offset of the region's first byte in its first page.
         offset: u32,
-        /// log2 of the page size, less 12.
+        /// log2 of the page size, minus 12.
         page_order: u32,
         total_pages: u32,
         listed_pages: u32,
     }
 
-    /// Continues a DMA region. Page addresses follow.
+    /// Adds pages to an incomplete DMA region. Their `listed_pages` bus addresses follow.
     pub struct AddDmaRegionPages {
         region: DmaRegionHandle,
         listed_pages: u32,
         reserved: u32,
     }
 
-    /// Destroys a DMA region that nothing has consumed.
+    /// Destroys a DMA region that no queue or MR has taken over.
     pub struct DestroyDmaRegion { region: DmaRegionHandle }
 
     /// Creates a protection domain.
     pub struct CreatePd { flags: u32, reserved: u32 }
 
-    /// A new protection domain.
+    /// The reply to [`CreatePd`].
     pub struct CreatedPd { pd: PdHandle, number: u32, reserved: u32 }
 
     /// Destroys a protection domain.
     pub struct DestroyPd { pd: PdHandle }
 
-    /// Creates a memory region or window, and consumes its DMA region.
+    /// Creates an MR or a memory window. Firmware takes over the DMA region, if there is one.
     pub struct CreateMr {
         pd: PdHandle,
         mr_type: u32,
         reserved: u32,
-        /// Their meaning depends on `mr_type`.
+        /// The meaning of the arguments depends on `mr_type`. See [`Self::new`].
         arguments: [u64; 4],
     }
 
-    /// A new memory region or window.
+    /// The reply to [`CreateMr`].
     pub struct CreatedMr { mr: MrHandle, lkey: MemoryKey, rkey: MemoryKey }
 
     /// Destroys a memory region or window.
@@ -74,11 +74,11 @@ wire! {
 }
 
 impl CreatePd {
-    /// The domain may hold a region that covers all bus addresses.
+    /// The PD may hold a DMA MR, which covers all bus addresses (`GDMA_PD_FLAG_ALLOW_GPA_MR`).
     pub const PHYSICAL_MRS: u32 = 1 << 0;
-    /// The domain may hold fast memory regions.
+    /// The PD may hold fast-registration MRs.
     pub const FAST_MRS: u32 = 1 << 1;
-    /// The domain's number fits in 16 bits.
+    /// Firmware must give the PD a number that fits in 16 bits.
     pub const SHORT_NUMBER: u32 = 1 << 2;
 }
 

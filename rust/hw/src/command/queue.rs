@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Commands about RDMA completion queues and queue pairs.
+//! Commands for the CQs and QPs of the RDMA device.
 //!
-//! A create that succeeds consumes its DMA regions.
+//! When a create command succeeds, the new object takes over the DMA regions in the command.
 
 use super::wire;
 use crate::{
@@ -35,13 +35,13 @@ wire! {
         doorbell: DoorbellPage,
     }
 
-    /// A new completion queue.
+    /// The reply to [`CreateCq`].
     pub struct CreatedCq { cq: CqHandle, id: CqId, reserved: u32 }
 
     /// Destroys a completion queue.
     pub struct DestroyCq { adapter: AdapterHandle, cq: CqHandle }
 
-    /// What a queue pair belongs to.
+    /// The adapter, PD and CQs of a new QP.
     pub struct QpInitHandles {
         adapter: AdapterHandle,
         pd: PdHandle,
@@ -49,7 +49,7 @@ wire! {
         receive_cq: CqHandle,
     }
 
-    /// How much work a queue pair holds.
+    /// The queue depths and SGE limits of a QP, as in `struct ib_qp_cap`.
     #[derive(Debug, Default)]
     pub struct QpCaps {
         max_send_wr: u32,
@@ -58,23 +58,24 @@ wire! {
         max_recv_sge: u32,
     }
 
-    /// Creates a reliable connected queue pair.
+    /// Creates an RC QP.
     pub struct CreateRcQp {
         handles: QpInitHandles,
-        /// Requester SQ, responder SQ, MMQ, requester RQ and responder RQ.
+        /// The rings of the requester SQ, the responder SQ, the memory-management queue (MMQ), the
+        /// requester RQ and the responder RQ.
         regions: [DmaRegionHandle; 5],
         reserved: [u64; 2],
         flags: u64,
         doorbell: DoorbellPage,
         caps: QpCaps,
-        /// With [`Self::FIXED_WQES`], their size in units of 32 bytes.
+        /// With [`Self::FIXED_WQES`], the size of a send WQE in units of 32 bytes.
         wqe_units: u32,
     }
 
-    /// Creates an unreliable connected queue pair.
+    /// Creates a UC QP.
     pub struct CreateUcQp {
         handles: QpInitHandles,
-        /// SQ, RQ and MMQ.
+        /// The rings of the SQ, the RQ and the MMQ.
         regions: [DmaRegionHandle; 3],
         flags: u64,
         doorbell: DoorbellPage,
@@ -82,29 +83,29 @@ wire! {
         reserved: u32,
     }
 
-    /// Creates a datagram queue pair.
+    /// Creates a UD or GSI QP.
     pub struct CreateUdQp {
         handles: QpInitHandles,
-        /// SQ and RQ.
+        /// The rings of the SQ and the RQ.
         regions: [DmaRegionHandle; 2],
-        /// GSI or UD, numbered as in the verbs.
+        /// `IB_QPT_GSI` or `IB_QPT_UD`.
         qp_type: u32,
         doorbell: DoorbellPage,
         caps: QpCaps,
     }
 
-    /// Creates the GSI QP of one port, on firmware that has one for each.
+    /// Creates the GSI QP of one port, on firmware that supports a GSI QP on every port.
     pub struct CreatePortGsiQp { qp: CreateUdQp, mac: [u8; 6], flags: u16 }
 
-    /// Destroys a connected queue pair.
+    /// Destroys an RC or UC QP.
     pub struct DestroyQp { adapter: AdapterHandle, qp: QpHandle }
 
-    /// Destroys a datagram queue pair.
+    /// Destroys a UD or GSI QP.
     pub struct DestroyUdQp { adapter: AdapterHandle, qp: QpHandle }
 }
 
 impl CreatePortGsiQp {
-    /// Creates `qp` on the port with the address `mac`, in the INIT state.
+    /// Builds the command for the port whose MAC address is `mac`. The QP starts in the INIT state.
     pub fn new(qp: CreateUdQp, mac: [u8; 6]) -> Self {
         const START_IN_INIT: u16 = 1;
         Self {
@@ -116,27 +117,29 @@ impl CreatePortGsiQp {
 }
 
 impl CreateRcQp {
-    /// The queue pair has no memory-management queue.
+    /// The QP has no MMQ.
     pub const NO_MMQ: u64 = 1 << 1;
-    /// Its send WQEs are extended, and all of one size.
+    /// The QP's send WQEs have the extended format, and all have the same size.
     pub const FIXED_WQES: u64 = 1 << 3;
-    /// They carry the message sequence number.
+    /// The QP's send WQEs carry the message sequence number (MSN).
     pub const MSN_IN_WQE: u64 = 1 << 4;
 }
 
-/// A new queue pair.
+/// The reply to a command that creates a QP.
 #[derive(Clone, Copy, zerocopy_derive::FromBytes, IntoBytes)]
 #[repr(C, packed)]
 pub struct CreatedQp<const N: usize> {
-    /// Its handle.
+    /// The QP's firmware handle.
     pub qp: QpHandle,
-    /// The ids of its queues in the order of the request's regions, padded to an even number.
+    /// The ids of the QP's queues, in the order of the command's regions.
+    ///
+    /// The array is padded to an even length.
     pub ids: [QueueId; N],
 }
 
-/// Changes the attributes of a queue pair that `mask` selects.
+/// Modifies the QP attributes that `mask` selects.
 ///
-/// The mask, the state, the MTU and the access flags are numbered as in the verbs.
+/// The mask, the state, the MTU and the access flags have the same values as in `ib_modify_qp()`.
 #[derive(Clone, Copy, Default, IntoBytes, Immutable)]
 #[repr(C)]
 #[allow(missing_docs, reason = "the fields are those of the verbs")]

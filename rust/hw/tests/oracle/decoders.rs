@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the driver makes of the bytes that the device and programs give it.
+//! Fuzz targets for the code that parses input from the device, user space and ULPs.
 
 use super::Input;
 use crate::rig::{limits, Bells, Cq, Ram, MASK};
@@ -24,7 +24,7 @@ use mana_hw::{
 };
 use std::collections::VecDeque;
 
-/// The group that the last word of a CQE names.
+/// Returns the group of the queue that a CQE's last word names.
 fn group(trailer: u32) -> QueueGroup {
     match (trailer >> 24) & 1 {
         0 => QueueGroup::of_receive(QueueId(trailer)),
@@ -32,12 +32,13 @@ fn group(trailer: u32) -> QueueGroup {
     }
 }
 
-/// A CQ gives what the device wrote, in order, and survives whatever else is written to it.
+/// Checks that a CQ returns the device's CQEs in order, and that garbage in its ring causes no
+/// panic.
 pub fn completions(bytes: &[u8]) {
     let mut input = Input(bytes);
     let entries = 1 << input.below(7);
     let (mut cq, bells) = (Cq::new(entries), Bells::default());
-    // What must be in the ring, for as long as the device keeps to the rules.
+    // The CQEs that the ring must hold, as long as the device has followed the protocol.
     let mut expected = Some(VecDeque::new());
     while !input.is_empty() {
         let was_overrun = cq.ring.is_overrun();
@@ -88,7 +89,7 @@ pub fn completions(bytes: &[u8]) {
     }
 }
 
-/// Whatever is admitted has rings that hold it, in entries that the device can take.
+/// Checks that QP capacities within the limits get large enough rings, and valid WQE sizes.
 fn check_rings(limits: &Limits, depths: &QpCaps) {
     let (connected, datagram) = (
         limits.connected_rings(depths),
@@ -119,7 +120,7 @@ fn check_rings(limits: &Limits, depths: &QpCaps) {
         assert!(entry <= longest);
         assert!(ring.is_power_of_two() && ring >= PAGE_SIZE);
         assert!(u64::from(depth) * u64::from(entry) <= ring.into());
-        // CQEs name a position in 24 bits, which a full ring must not lap.
+        // CQEs report a WQE's position in 24 bits, which must not wrap within one full ring.
         assert!(ring / wqe::UNIT <= MASK);
     }
 }
@@ -131,7 +132,7 @@ fn check_cq(limits: &Limits, entries: u32) {
     }
 }
 
-/// Firmware's replies and events: headers, limits, queue ids and error codes.
+/// Fuzzes firmware's replies and events: headers, limits, queue ids and vendor error codes.
 pub fn replies(bytes: &[u8]) {
     let mut input = Input(bytes);
     let reported: Capabilities = input.take();
@@ -175,7 +176,7 @@ pub fn replies(bytes: &[u8]) {
         assert_eq!(reply.is_success(), is_success);
     }
 
-    // An event names a QP by one of its receive queues, and must reach no other.
+    // An event identifies a QP by one of its receive queues, and must not match any other QP.
     let created: CreatedQp<6> = input.take();
     for ours in { created.ids }.map(|id| QueueId(id.0 >> input.below(16))) {
         let named = QueueId(input.near(ours.0, 1));
@@ -192,7 +193,7 @@ pub fn replies(bytes: &[u8]) {
     );
 }
 
-/// The numbers of programs and consumers: depths, steering, fast registrations and moderation.
+/// Fuzzes the input of user space and ULPs: queue depths, RSS, fast registration and moderation.
 pub fn requests(bytes: &[u8]) {
     let mut input = Input(bytes);
     let depths = QpCaps {

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The bodies of the fuzz targets. Each turns any bytes into a case, and panics if that goes wrong.
+//! The bodies of the fuzz targets. Each turns arbitrary bytes into a test case, and panics if the
+//! case fails.
 //!
-//! `fuzz/` runs them under libFuzzer, and `tests/seeded.rs` on seeded bytes.
+//! `fuzz/` runs them under libFuzzer, and `tests/seeded.rs` runs them on seeded random bytes.
 
 mod decoders;
 mod queues;
@@ -12,7 +13,7 @@ pub use queues::{connected, datagram};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-/// The bytes of a case. Zeroes follow the last.
+/// The input bytes of a test case. Reads past the end return zeroes.
 struct Input<'a>(&'a [u8]);
 
 impl Input<'_> {
@@ -28,7 +29,7 @@ impl Input<'_> {
         value
     }
 
-    /// A number below `limit`, which is 256 at most.
+    /// Returns a number below `limit`, which must be at most 256.
     fn below(&mut self, limit: u32) -> u32 {
         u32::from(self.take::<u8>()) % limit
     }
@@ -41,12 +42,12 @@ impl Input<'_> {
         values[self.below(N as u32) as usize]
     }
 
-    /// Any number, with small ones as likely as large ones.
+    /// Returns any number. Small magnitudes are as likely as large ones.
     fn number(&mut self) -> u32 {
         self.take::<u32>() >> self.below(32)
     }
 
-    /// Mostly a number that is within a few `step`s of `center`.
+    /// Returns a number that is usually within a few `step`s of `center`.
     fn near(&mut self, center: u32, step: u32) -> u32 {
         match self.below(16) {
             15 => self.take(),
