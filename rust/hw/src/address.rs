@@ -16,6 +16,7 @@ pub struct IpAddress {
 }
 
 impl IpAddress {
+    /// Returns `SGID_TYPE_IPV4` (1) or `SGID_TYPE_IPV6` (2).
     pub(crate) fn family(&self) -> u8 {
         1 + u8::from(self.is_v6)
     }

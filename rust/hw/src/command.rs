@@ -2,6 +2,7 @@
 
 //! Firmware commands. Each command is a struct that names its opcode and its reply type.
 
+use core::ffi::CStr;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Declares structs that are exchanged as bytes with the device or with user space.
@@ -22,14 +23,14 @@ macro_rules! wire {
 }
 pub(crate) use wire;
 
-/// Implements [`Command`] from rows of `type => reply: name, opcode, recipient, versions;`.
+/// Implements [`Command`] from rows of `type => reply: message type, recipient, versions;`.
 macro_rules! commands {
-    ($($type:ty => $reply:ty: $name:literal, $code:literal, $to:ident, $versions:expr;)*) => {$(
+    ($($type:ty => $reply:ty: $code:ident, $to:ident, $versions:expr;)*) => {$(
         impl $crate::command::Command for $type {
             type Reply = $reply;
             const OPCODE: &'static $crate::command::Opcode = &$crate::command::Opcode {
-                name: $name,
-                code: $code,
+                name: $crate::command::c_name(concat!(stringify!($code), "\0")),
+                code: $crate::command::code::$code,
                 recipient: $crate::command::Recipient::$to,
                 versions: $versions,
             };
@@ -37,7 +38,16 @@ macro_rules! commands {
     )*};
 }
 
+/// Converts a NUL-terminated command name at compile time.
+const fn c_name(name: &'static str) -> &'static CStr {
+    match CStr::from_bytes_with_nul(name.as_bytes()) {
+        Ok(name) => name,
+        Err(_) => unreachable!(),
+    }
+}
+
 pub mod adapter;
+mod code;
 pub mod ethernet;
 pub mod memory;
 pub mod queue;
@@ -65,7 +75,7 @@ pub enum Recipient {
 #[derive(Debug)]
 pub struct Opcode {
     /// The command's name in log messages and tracepoints.
-    pub name: &'static core::ffi::CStr,
+    pub name: &'static CStr,
     /// The message type (`msg_type`).
     pub code: u32,
     /// The GDMA device that executes the command.
@@ -73,6 +83,9 @@ pub struct Opcode {
     /// The format versions of the request and of the reply.
     pub versions: (u16, u16),
 }
+
+/// The status of a command that firmware has executed.
+const STATUS_SUCCESS: u32 = 0;
 
 /// `GDMA_STATUS_MORE_ENTRIES`: firmware has accepted part of a page list and waits for the rest.
 pub const STATUS_MORE_PAGES: u32 = 0x105;
@@ -165,7 +178,7 @@ impl ReplyHeader {
     /// Returns whether the status says that firmware executed the command.
     #[inline]
     pub fn is_success(&self) -> bool {
-        matches!(self.status, 0 | STATUS_MORE_PAGES)
+        matches!(self.status, STATUS_SUCCESS | STATUS_MORE_PAGES)
     }
 }
 

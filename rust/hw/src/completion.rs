@@ -15,9 +15,30 @@ pub const CQE_SIZE: u32 = 64;
 /// The offset of a CQE's last 64-bit word. Its high half is the trailer, which holds the work
 /// queue's id, the `is_sq` bit and the owner bits.
 const TRAILER: u32 = 56;
+/// The position of `is_sq` in the trailer.
+const IS_SQ_SHIFT: u32 = 24;
+/// The position of the owner bits in the trailer.
 const OWNER_SHIFT: u32 = 29;
 /// The owner bits count the device's passes (laps) through the ring, modulo this number.
 const LAPS: u32 = 8;
+
+/// The position of the arm bit in the index that a CQ doorbell carries.
+const ARM_SHIFT: u32 = 31;
+
+/// The position of the vendor error code in a CQE's first 32-bit word.
+const VENDOR_ERROR_SHIFT: u32 = 8;
+/// The vendor error code has 10 bits in an error CQE.
+const VENDOR_ERROR_MASK: u32 = 0x3ff;
+/// The vendor error code has 9 bits in the CQE of a UD send.
+const UD_VENDOR_ERROR_MASK: u32 = 0x1ff;
+
+/// The low two bits of a queue id, which tell the queues of an RC QP apart.
+mod queue_type {
+    pub(super) const MASK: u32 = 3;
+    pub(super) const REQUESTER_SQ: u32 = 0;
+    pub(super) const MMQ: u32 = 2;
+    pub(super) const REQUESTER_RQ: u32 = 1;
+}
 
 /// The parts of a CQE that the driver uses (`struct gdma_cqe` in rdma-core).
 #[derive(Clone, Copy, Debug)]
@@ -75,16 +96,18 @@ impl Cqe {
 
     #[inline]
     pub(crate) fn is_from_send_queue(&self) -> bool {
-        (self.trailer >> 24) & 1 != 0
+        (self.trailer >> IS_SQ_SHIFT) & 1 != 0
     }
 
     /// Returns the origin of an RC QP's CQE.
     ///
     /// The `is_sq` bit and the low two bits of the queue id tell the QP's five queues apart.
     pub(crate) fn connected_origin(&self) -> Origin {
-        match (self.is_from_send_queue(), self.trailer & 3) {
-            (true, 0) | (false, 1) => Origin::Requester,
-            (true, 2) => Origin::MemoryManagement,
+        match (self.is_from_send_queue(), self.trailer & queue_type::MASK) {
+            (true, queue_type::REQUESTER_SQ) | (false, queue_type::REQUESTER_RQ) => {
+                Origin::Requester
+            }
+            (true, queue_type::MMQ) => Origin::MemoryManagement,
             _ => Origin::Responder,
         }
     }
@@ -104,6 +127,7 @@ impl Cqe {
     /// NAK.
     #[inline]
     pub(crate) fn acknowledged(&self) -> Option<Psn> {
+        // The bits of the AETH syndrome that are zero in an ACK.
         const NAK: u32 = 0x60 << 24;
         (self.word(1) & NAK == 0).then_some(Psn(self.number()))
     }
@@ -127,16 +151,14 @@ impl Cqe {
     }
 
     /// Returns the vendor error of a failed UD send.
-    ///
-    /// The field has 9 bits here, and 10 in an error CQE.
     #[inline]
     pub(crate) fn datagram_error(&self) -> Option<VendorError> {
-        let code = (self.word(0) >> 8) & 0x1ff;
+        let code = (self.word(0) >> VENDOR_ERROR_SHIFT) & UD_VENDOR_ERROR_MASK;
         (code != 0).then_some(VendorError(code as u16))
     }
 
     pub(crate) fn error(&self) -> VendorError {
-        VendorError(((self.word(0) >> 8) & 0x3ff) as u16)
+        VendorError(((self.word(0) >> VENDOR_ERROR_SHIFT) & VENDOR_ERROR_MASK) as u16)
     }
 }
 
@@ -196,7 +218,7 @@ pub struct CompletionRing<M> {
     /// The consumer index: the next CQE to read.
     head: u32,
     /// The index that the driver last wrote to the CQ's doorbell.
-    announced: u32,
+    doorbell_index: u32,
     overrun: bool,
 }
 
@@ -209,7 +231,7 @@ impl<M: Memory> CompletionRing<M> {
             id,
             order: entries.trailing_zeros(),
             head: entries,
-            announced: entries - 1,
+            doorbell_index: entries - 1,
             overrun: false,
         }
     }
@@ -290,13 +312,13 @@ impl<M: Memory> CompletionRing<M> {
     ///
     /// The result is negative if the doorbell's index was ahead.
     #[inline]
-    fn unannounced(&self) -> i32 {
-        self.head.wrapping_sub(self.announced) as i32
+    fn consumed_since_doorbell(&self) -> i32 {
+        self.head.wrapping_sub(self.doorbell_index) as i32
     }
 
-    fn announce(&mut self, doorbells: &impl Doorbells, index: u32, arm: bool) {
-        self.announced = index;
-        let position = index & (self.entries() * LAPS - 1) | (u32::from(arm) << 31);
+    fn ring_doorbell(&mut self, doorbells: &impl Doorbells, index: u32, arm: bool) {
+        self.doorbell_index = index;
+        let position = index & (self.entries() * LAPS - 1) | (u32::from(arm) << ARM_SHIFT);
         doorbells.ring(Register::Completion, self.id.0, 0, position);
     }
 
@@ -307,10 +329,10 @@ impl<M: Memory> CompletionRing<M> {
     /// that range. The caller must call this at least once for each lap that it consumes.
     #[inline]
     pub fn keep_pace(&mut self, doorbells: &impl Doorbells) {
-        if self.unannounced() >= (LAPS / 2 - 1).wrapping_shl(self.order) as i32 {
+        if self.consumed_since_doorbell() >= (LAPS / 2 - 1).wrapping_shl(self.order) as i32 {
             // Report the index of a consumed CQE. A later arm at `head` then has a new index, which
             // the device requires.
-            self.announce(doorbells, self.head.wrapping_sub(1), false);
+            self.ring_doorbell(doorbells, self.head.wrapping_sub(1), false);
         }
     }
 
@@ -318,10 +340,10 @@ impl<M: Memory> CompletionRing<M> {
     pub fn arm(&mut self, doorbells: &impl Doorbells) {
         // The device ignores a doorbell that repeats the previous index. If the CQE at that index
         // has not been written yet, the previous arm is still in effect.
-        if self.unannounced() > 0 {
-            self.announce(doorbells, self.head, true);
-        } else if self.is_produced(self.announced) {
-            self.announce(doorbells, self.announced.wrapping_add(1), true);
+        if self.consumed_since_doorbell() > 0 {
+            self.ring_doorbell(doorbells, self.head, true);
+        } else if self.is_produced(self.doorbell_index) {
+            self.ring_doorbell(doorbells, self.doorbell_index.wrapping_add(1), true);
         }
     }
 

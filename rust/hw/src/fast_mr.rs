@@ -39,6 +39,11 @@ impl Mapping {
     /// Returns `None` if there are too many pages, or if the device does not support the page size.
     #[inline]
     pub fn describe(&self, buffer: &impl Memory) -> Option<u32> {
+        // The fields of the descriptor's control word.
+        const PAGE_ORDER_SHIFT: u32 = 8;
+        const ACCESS_SHIFT: u32 = 16;
+        const ADDRESSING_SHIFT: u32 = 24;
+        // Two access flags that every fast registration sets.
         const INVALIDATE_AND_FAST: u32 = 0xc0;
         const VIRTUAL_ADDRESSES: u32 = 2;
 
@@ -50,7 +55,11 @@ impl Mapping {
             .trailing_zeros()
             .checked_sub(PAGE_SIZE.ilog2())?;
         let access = self.rights.bits() | INVALIDATE_AND_FAST;
-        let control = u64::from((order << 8) | (access << 16) | (VIRTUAL_ADDRESSES << 24));
+        let control = u64::from(
+            (order << PAGE_ORDER_SHIFT)
+                | (access << ACCESS_SHIFT)
+                | (VIRTUAL_ADDRESSES << ADDRESSING_SHIFT),
+        );
         let offset = (self.pages * 8).next_multiple_of(DESCRIPTOR_SIZE);
         buffer.write(
             offset,

@@ -9,16 +9,16 @@ use crate::{
 };
 
 commands! {
-    QueryResources => Resources: c"QUERY_MAX_RESOURCES", 2, Function, (1, 1);
-    AllocateDoorbell => DoorbellPage: c"ALLOCATE_RESOURCE_RANGE", 22, Function, (1, 1);
-    FreeDoorbell => (): c"DESTROY_RESOURCE_RANGE", 24, Function, (1, 1);
-    QueryCapabilities => Capabilities: c"GET_ADAPTER_CAP", 0x30001, Rdma, (1, 4);
-    CreateAdapter => AdapterHandle: c"CREATE_ADAPTER", 0x30002, Rdma, (2, 1);
-    DestroyAdapter => (): c"DESTROY_ADAPTER", 0x30003, Rdma, (1, 1);
-    ConfigureIp => (): c"CONFIG_IP_ADDR", 0x30004, Rdma, (1, 1);
-    ConfigureMac => (): c"CONFIG_MAC_ADDR", 0x30005, Rdma, (1, 1);
-    QueryPortCounters => [u64; 34]: c"QUERY_VF_COUNTERS", 0x30022, Rdma, (1, 2);
-    QueryDeviceCounters => [u32; 8]: c"QUERY_DEVICE_COUNTERS", 0x30023, Rdma, (1, 1);
+    QueryResources => Resources: QUERY_MAX_RESOURCES, Function, (1, 1);
+    AllocateDoorbell => DoorbellPage: ALLOCATE_RESOURCE_RANGE, Function, (1, 1);
+    FreeDoorbell => (): DESTROY_RESOURCE_RANGE, Function, (1, 1);
+    QueryCapabilities => Capabilities: GET_ADAPTER_CAP, Rdma, (1, 4);
+    CreateAdapter => AdapterHandle: CREATE_ADAPTER, Rdma, (2, 1);
+    DestroyAdapter => (): DESTROY_ADAPTER, Rdma, (1, 1);
+    ConfigureIp => (): CONFIG_IP_ADDR, Rdma, (1, 1);
+    ConfigureMac => (): CONFIG_MAC_ADDR, Rdma, (1, 1);
+    QueryPortCounters => [u64; 34]: QUERY_VF_COUNTERS, Rdma, (1, 2);
+    QueryDeviceCounters => [u32; 8]: QUERY_DEVICE_COUNTERS, Rdma, (1, 1);
 }
 
 wire! {
@@ -142,10 +142,13 @@ impl CreateAdapter {
     /// Builds the command. With `error_completions`, the device writes an error CQE when a QP
     /// fails.
     pub fn new(event_queue: EqId, error_completions: bool) -> Self {
+        // `MANA_IB_FEATURE_CLIENT_ERROR_CQE_REQUEST`.
+        const ERROR_CQE_REQUEST: u64 = 1 << 1;
+
         Self {
             event_queue,
             reserved: 0,
-            features: u64::from(error_completions) << 1,
+            features: u64::from(error_completions) * ERROR_CQE_REQUEST,
         }
     }
 }

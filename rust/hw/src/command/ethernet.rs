@@ -7,9 +7,9 @@ use crate::id::{CqId, DmaRegionHandle, EqId, QueueId, VportHandle, WqHandle};
 use core::mem::{offset_of, size_of};
 
 commands! {
-    CreateWq => CreatedWq: c"CREATE_WQ_OBJ", 0x20004, Ethernet, (3, 2);
-    DestroyWq => (): c"DESTROY_WQ_OBJ", 0x20005, Ethernet, (1, 1);
-    ConfigureVportRx => [u32; 2]: c"CONFIG_VPORT_RX", 0x20007, Ethernet, (2, 1);
+    CreateWq => CreatedWq: CREATE_WQ_OBJ, Ethernet, (3, 2);
+    DestroyWq => (): DESTROY_WQ_OBJ, Ethernet, (1, 1);
+    ConfigureVportRx => [u32; 2]: CONFIG_VPORT_RX, Ethernet, (2, 1);
 }
 
 /// The number of entries in the device's RSS indirection table.

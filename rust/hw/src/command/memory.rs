@@ -9,15 +9,15 @@ use crate::{
 };
 
 commands! {
-    CreateDmaRegion => DmaRegionHandle: c"CREATE_DMA_REGION", 25, Function, (1, 1);
-    AddDmaRegionPages => (): c"DMA_REGION_ADD_PAGES", 26, Function, (1, 1);
-    DestroyDmaRegion => (): c"DESTROY_DMA_REGION", 27, Function, (1, 1);
-    CreatePd => CreatedPd: c"CREATE_PD", 29, Function, (1, 1);
-    DestroyPd => (): c"DESTROY_PD", 30, Function, (1, 1);
-    CreateMr => CreatedMr: c"CREATE_MR", 31, Function, (2, 1);
-    DestroyMr => (): c"DESTROY_MR", 32, Function, (1, 1);
-    AllocateDm => DmHandle: c"ALLOC_DM", 96, Function, (1, 1);
-    DestroyDm => (): c"DESTROY_DM", 97, Function, (1, 1);
+    CreateDmaRegion => DmaRegionHandle: CREATE_DMA_REGION, Function, (1, 1);
+    AddDmaRegionPages => (): DMA_REGION_ADD_PAGES, Function, (1, 1);
+    DestroyDmaRegion => (): DESTROY_DMA_REGION, Function, (1, 1);
+    CreatePd => CreatedPd: CREATE_PD, Function, (1, 1);
+    DestroyPd => (): DESTROY_PD, Function, (1, 1);
+    CreateMr => CreatedMr: CREATE_MR, Function, (2, 1);
+    DestroyMr => (): DESTROY_MR, Function, (1, 1);
+    AllocateDm => DmHandle: ALLOC_DM, Function, (1, 1);
+    DestroyDm => (): DESTROY_DM, Function, (1, 1);
 }
 
 wire! {

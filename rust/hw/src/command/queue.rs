@@ -15,15 +15,15 @@ use crate::{
 use zerocopy_derive::{Immutable, IntoBytes};
 
 commands! {
-    CreateUdQp => CreatedQp<2>: c"CREATE_UD_QP", 0x30006, Rdma, (1, 1);
-    CreatePortGsiQp => CreatedQp<2>: c"CREATE_UD_QP", 0x30006, Rdma, (2, 1);
-    DestroyUdQp => (): c"DESTROY_UD_QP", 0x30007, Rdma, (1, 1);
-    CreateCq => CreatedCq: c"CREATE_CQ", 0x30008, Rdma, (1, 1);
-    DestroyCq => (): c"DESTROY_CQ", 0x30009, Rdma, (1, 1);
-    CreateRcQp => CreatedQp<6>: c"CREATE_RC_QP", 0x3000a, Rdma, (1, 1);
-    DestroyQp => (): c"DESTROY_RNIC_QP", 0x3000b, Rdma, (1, 1);
-    ModifyQp => (): c"SET_QP_STATE", 0x3000d, Rdma, (3, 1);
-    CreateUcQp => CreatedQp<4>: c"CREATE_UC_QP", 0x30020, Rdma, (1, 1);
+    CreateUdQp => CreatedQp<2>: CREATE_UD_QP, Rdma, (1, 1);
+    CreatePortGsiQp => CreatedQp<2>: CREATE_UD_QP, Rdma, (2, 1);
+    DestroyUdQp => (): DESTROY_UD_QP, Rdma, (1, 1);
+    CreateCq => CreatedCq: CREATE_CQ, Rdma, (1, 1);
+    DestroyCq => (): DESTROY_CQ, Rdma, (1, 1);
+    CreateRcQp => CreatedQp<6>: CREATE_RC_QP, Rdma, (1, 1);
+    DestroyQp => (): DESTROY_RNIC_QP, Rdma, (1, 1);
+    ModifyQp => (): SET_QP_STATE, Rdma, (3, 1);
+    CreateUcQp => CreatedQp<4>: CREATE_UC_QP, Rdma, (1, 1);
 }
 
 wire! {
