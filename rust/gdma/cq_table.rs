@@ -52,7 +52,7 @@ fn lock_classes() -> [(&'static CStr, Pin<&'static LockClassKey>); 2] {
 /// # Safety
 ///
 /// `queue` must be valid.
-unsafe fn cq_part(
+pub(crate) unsafe fn cq_part(
     queue: *mut bindings::gdma_queue,
 ) -> *mut bindings::gdma_queue__bindgen_ty_1__bindgen_ty_2 {
     // SAFETY: By the caller's promise.
@@ -64,7 +64,7 @@ unsafe fn cq_part(
 /// # Safety
 ///
 /// `queue` must be valid for `'a`.
-unsafe fn context<'a>(queue: *mut bindings::gdma_queue) -> &'a Atomic<*mut c_void> {
+pub(crate) unsafe fn context<'a>(queue: *mut bindings::gdma_queue) -> &'a Atomic<*mut c_void> {
     // SAFETY: By the caller's promise. mana.ko does not change the field of a published queue.
     unsafe { Atomic::from_ptr(&raw mut (*cq_part(queue)).context) }
 }

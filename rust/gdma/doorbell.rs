@@ -41,7 +41,12 @@ impl Gdma {
                 &raw const (*context).mana_ib,
             ]
             .iter()
-            .any(|&device| !(*device).gdma_context.is_null() && (*device).doorbell == page.0)
+            .any(|&device| {
+                !(&raw const (*device).gdma_context)
+                    .read_volatile()
+                    .is_null()
+                    && (&raw const (*device).doorbell).read_volatile() == page.0
+            })
         }
     }
 }

@@ -103,7 +103,11 @@ impl EventQueue {
                 &spec,
                 &mut raw,
             ))?;
-            (*(*raw).__bindgen_anon_1.eq).irq = interrupt.number;
+            // The EQ's interrupt handler may already be running, so no reference may be made.
+            // CAST: `ManuallyDrop` is a transparent wrapper.
+            let eq = (&raw mut (*raw).__bindgen_anon_1.eq)
+                .cast::<bindings::gdma_queue__bindgen_ty_1__bindgen_ty_1>();
+            (*eq).irq = interrupt.number;
         }
         // INVARIANT: The queue was just made so.
         Ok(Self {

@@ -6,13 +6,13 @@
 
 use crate::{
     bindings,
-    cq_table::{CqCallback, CqTable},
+    cq_table::{context, cq_part, CqCallback, CqTable},
 };
 use core::ptr;
 use kernel::{
     prelude::*,
     sync::{
-        atomic::{Acquire, Atomic, Release},
+        atomic::{Acquire, Atomic, Relaxed, Release},
         rcu, Arc,
     },
     types::Opaque,
@@ -89,9 +89,8 @@ impl Function {
             if queue.is_null() || (*queue).type_ != bindings::GDMA_CQ || (*queue).id != id.0 {
                 return Recipient::Nobody;
             }
-            let cq = &(*queue).__bindgen_anon_1.cq;
-            if let Some(callback) = cq.callback {
-                callback(cq.context, queue);
+            if let Some(callback) = (*cq_part(queue)).callback {
+                callback(context(queue).load(Relaxed), queue);
             }
         }
         Recipient::Driver
