@@ -6,10 +6,12 @@ use crate::{bindings, Gdma};
 use core::ptr::NonNull;
 use kernel::{
     alloc::Flags,
+    device::Device,
     dma::Coherent,
     page::PAGE_SIZE,
     prelude::*,
     sync::{
+        aref::ARef,
         barrier::{dma_mb, Read},
         Arc,
     },
@@ -17,6 +19,13 @@ use kernel::{
 use mana_hw::{address::AddressVector, ring::Memory};
 
 type Page = Coherent<[u64; PAGE_SIZE / 8]>;
+
+/// The pages that the clones of a [`DmaMemory`] share.
+struct Allocation {
+    _pages: KVVec<Page>,
+    /// The device for which the pages are mapped.
+    device: ARef<Device>,
+}
 
 /// Zeroed, coherent memory whose size is a power of two. Clones share it.
 ///
@@ -30,7 +39,7 @@ type Page = Coherent<[u64; PAGE_SIZE / 8]>;
 pub struct DmaMemory {
     table: *const Page,
     mask: u32,
-    _pages: Arc<KVVec<Page>>,
+    allocation: Arc<Allocation>,
 }
 
 // SAFETY: `table` only points into `_pages`, which is `Send` and `Sync`.
@@ -50,12 +59,24 @@ impl DmaMemory {
         for _ in 0..count {
             pages.push(Page::zeroed(gdma.parent(), GFP_KERNEL)?, GFP_KERNEL)?;
         }
+        let table = pages.as_ptr();
+        let device: &Device = gdma.parent();
+        let allocation = Allocation {
+            _pages: pages,
+            device: device.into(),
+        };
         // INVARIANT: The size was checked, and the vector never changes again.
         Ok(Self {
-            table: pages.as_ptr(),
+            table,
             mask: size - 1,
-            _pages: Arc::new(pages, GFP_KERNEL)?,
+            allocation: Arc::new(allocation, GFP_KERNEL)?,
         })
+    }
+
+    /// Returns whether the memory's bus addresses are valid for the PCI function of `gdma`.
+    pub(crate) fn is_mapped_for(&self, gdma: &Gdma) -> bool {
+        let device: &Device = gdma.parent();
+        core::ptr::eq(&*self.allocation.device, device)
     }
 
     #[inline(always)]

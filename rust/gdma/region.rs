@@ -37,6 +37,9 @@ impl DmaRegion<Umem> {
 impl DmaRegion<DmaMemory> {
     /// Describes a ring of the kernel.
     pub fn from_dma_memory(gdma: &Arc<Gdma>, memory: &DmaMemory) -> Result<Self> {
+        if !memory.is_mapped_for(gdma) {
+            return Err(EINVAL);
+        }
         let pages = memory.pages();
         let length = pages.len() as u64 * u64::from(PAGE_SIZE);
         let mut builder = Builder::new(gdma, pages.len())?;
