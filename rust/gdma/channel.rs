@@ -41,7 +41,7 @@ impl Gdma {
 
     /// Whether firmware left the driver's latest command unanswered.
     pub fn last_command_timed_out(&self) -> bool {
-        self.replies.is_silent.load(Relaxed)
+        self.replies.last_timed_out.load(Relaxed)
     }
 
     /// Whether mana.ko is about to tear the channel down, and with it all that firmware holds.
@@ -148,9 +148,9 @@ impl Gdma {
         // land before mana.ko returns.
         let is_consistent = sent.is_ok() == answer.is_success();
         let result = if is_consistent { sent } else { Err(ETIMEDOUT) };
-        let is_silent = result == Err(ETIMEDOUT);
-        self.replies.is_silent.store(is_silent, Relaxed);
-        if is_silent {
+        let timed_out = result == Err(ETIMEDOUT);
+        self.replies.last_timed_out.store(timed_out, Relaxed);
+        if timed_out {
             self.replies.next_activity();
         }
 

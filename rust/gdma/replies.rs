@@ -39,7 +39,7 @@ pub(crate) struct Replies {
     /// The activity id of the latest command, which stays zero until one is not answered.
     activity: Atomic<u32>,
     /// Whether the latest command was not answered.
-    pub(crate) is_silent: AtomicFlag,
+    pub(crate) last_timed_out: AtomicFlag,
     /// After a timeout, the lock also lets only one of the driver's commands be under way.
     #[pin]
     echoes: Mutex<Echoes>,
@@ -79,7 +79,7 @@ impl Replies {
         }
         let replies = pin_init!(Self {
             activity: Atomic::new(0),
-            is_silent: AtomicFlag::new(false),
+            last_timed_out: AtomicFlag::new(false),
             echoes <- new_mutex!(Echoes::default()),
         });
         let replies = Arc::pin_init(replies, GFP_KERNEL)?;

@@ -58,16 +58,16 @@ impl VectorCallback {
 
 impl CqCallback for VectorCallback {
     fn interrupt(&mut self) {
-        let sweeper = &self.vector.0;
-        // mana.ko handles the events of an EQ one at a time, so only this CPU uses `noticed`.
-        let count = sweeper.eq.throttle_events();
-        if count == sweeper.noticed.load(Relaxed) {
+        let inner = &self.vector.0;
+        // mana.ko handles the events of an EQ one at a time, so only this CPU uses `throttles_at_interrupt`.
+        let count = inner.eq.throttle_events();
+        if count == inner.throttles_at_interrupt.load(Relaxed) {
             if let Some(handler) = &mut self.handler {
                 handler.interrupt();
             }
         } else {
-            sweeper.noticed.store(count, Relaxed);
-            sweeper.run_now();
+            inner.throttles_at_interrupt.store(count, Relaxed);
+            inner.run_now();
         }
     }
 }
@@ -79,16 +79,16 @@ struct AttachedCqs {
     cqs: RBTree<CqId, InstalledCq<VectorCallback>>,
     child: Option<CqId>,
     /// The EQ's count of throttle events at the last sweep.
-    swept: u64,
+    throttles_at_sweep: u64,
     delay: Msecs,
 }
 
 #[pin_data]
 struct VectorInner {
     #[pin]
-    members: Mutex<AttachedCqs>,
+    attached: Mutex<AttachedCqs>,
     /// The EQ's count of throttle events at the last call of a handler.
-    noticed: Atomic<u64>,
+    throttles_at_interrupt: Atomic<u64>,
     total: Arc<Atomic<u64>>,
     eq: CompletionEq,
     table: Arc<CqTable>,
@@ -96,9 +96,9 @@ struct VectorInner {
 
 impl VectorInner {
     /// Makes any CQ the EQ's child, or none if the vector has none.
-    fn choose_child(&self, members: &mut AttachedCqs) {
-        let first = members.cqs.iter().next();
-        members.child = first.map(|(&id, _)| id);
+    fn choose_child(&self, attached: &mut AttachedCqs) {
+        let first = attached.cqs.iter().next();
+        attached.child = first.map(|(&id, _)| id);
         let queue = first.map_or(core::ptr::null_mut(), |(_, installed)| installed.as_raw());
         // SAFETY: The EQ is valid by the invariant of `CompletionEq`, and mana.ko has made no CQ on
         // it. A table entry lasts for a grace period after its `InstalledCq`, and by the invariant
@@ -109,22 +109,22 @@ impl VectorInner {
 
 impl WorkHandler for VectorInner {
     fn run(&self) -> Option<Msecs> {
-        let members = &mut *self.members.lock();
+        let attached = &mut *self.attached.lock();
         let count = self.eq.throttle_events();
-        let new = count.wrapping_sub(core::mem::replace(&mut members.swept, count));
+        let new = count.wrapping_sub(core::mem::replace(&mut attached.throttles_at_sweep, count));
         self.total.add(new, Relaxed);
 
-        let cqs = members.cqs.values();
-        let wishes = cqs.filter_map(|cq| cq.with_handler(|cq| cq.sweep(new != 0)));
-        members.delay = match wishes.max()? {
+        let cqs = attached.cqs.values();
+        let rechecks = cqs.filter_map(|cq| cq.with_handler(|cq| cq.sweep(new != 0)));
+        attached.delay = match rechecks.max()? {
             // The device may fold later completions into a throttle event, until mana.ko has rung
             // the EQ's doorbell. This sweep may have come before that.
             _ if new != 0 => SOON_MS,
             Recheck::Soon => SOON_MS,
-            Recheck::Later => (2 * members.delay).min(LATER_MS),
+            Recheck::Later => (2 * attached.delay).min(LATER_MS),
             Recheck::Never => return None,
         };
-        Some(members.delay)
+        Some(attached.delay)
     }
 }
 
@@ -145,21 +145,21 @@ impl CompletionVector {
         queue: WorkQueue,
         total: Arc<Atomic<u64>>,
     ) -> Result<Self> {
-        let members = AttachedCqs {
+        let attached = AttachedCqs {
             cqs: RBTree::new(),
             child: None,
-            swept: 0,
+            throttles_at_sweep: 0,
             delay: SOON_MS,
         };
-        let sweeper = pin_init!(VectorInner {
-                    members <- new_mutex!(members),
-                    noticed: Atomic::new(0),
-                    total,
-                    eq,
-        table,
-                });
+        let inner = pin_init!(VectorInner {
+            attached <- new_mutex!(attached),
+            throttles_at_interrupt: Atomic::new(0),
+            total,
+            eq,
+            table,
+        });
         let class = (c"mana_rdma CQ sweep", static_lock_class!());
-        Arc::pin_init(Work::new(queue, class, sweeper), GFP_KERNEL).map(Self)
+        Arc::pin_init(Work::new(queue, class, inner), GFP_KERNEL).map(Self)
     }
 
     /// The EQ's name in commands.
@@ -176,10 +176,10 @@ impl CompletionVector {
             .0
             .table
             .install(id, VectorCallback { vector, handler })?;
-        let members = &mut *self.0.members.lock();
-        members.cqs.insert(node.into_node(id, installed));
-        if members.child.is_none() {
-            self.0.choose_child(members);
+        let attached = &mut *self.0.attached.lock();
+        attached.cqs.insert(node.into_node(id, installed));
+        if attached.child.is_none() {
+            self.0.choose_child(attached);
         }
         Ok(AttachedCq {
             vector: self.clone(),
@@ -203,16 +203,16 @@ impl AttachedCq {
 
 impl Drop for AttachedCq {
     fn drop(&mut self) {
-        let sweeper = &self.vector.0;
-        let mut members = sweeper.members.lock();
-        let installed = members.cqs.remove_node(&self.id);
-        if members.child == Some(self.id) {
-            sweeper.choose_child(&mut members);
+        let inner = &self.vector.0;
+        let mut attached = inner.attached.lock();
+        let installed = attached.cqs.remove_node(&self.id);
+        if attached.child == Some(self.id) {
+            inner.choose_child(&mut attached);
             // mana.ko may be about to call the old child, which will be vacant by then.
-            members.child.inspect(|_| sweeper.run_after(SOON_MS));
+            attached.child.inspect(|_| inner.run_after(SOON_MS));
         }
         // The table's lock is held across allocations, which a sweep must not wait for.
-        drop(members);
+        drop(attached);
         drop(installed);
     }
 }
