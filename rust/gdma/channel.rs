@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Sending commands to firmware.
+//! Sending commands to firmware over mana.ko's hardware channel (HWC).
 
 use crate::{bindings, Gdma};
 use kernel::{error::to_result, prelude::*, sync::atomic::Relaxed};
@@ -11,42 +11,45 @@ use zerocopy::FromZeros;
 
 impl Gdma {
     fn channel(&self) -> *mut bindings::hw_channel_context {
-        // SAFETY: By the type invariant.
+        // SAFETY: By the type invariant, the context is valid.
         unsafe { (*self.context()).hwc.driver_data.cast() }
     }
 
-    /// The size of the longest request.
+    /// Returns the maximum size of a request, in bytes.
     pub(crate) fn max_request(&self) -> usize {
-        // SAFETY: By the type invariant.
+        // SAFETY: By the type invariant, the command channel is valid. mana.ko sets this field only
+        // when it creates the channel.
         unsafe { (*self.channel()).max_req_msg_size as usize }
     }
 
-    /// How many milliseconds mana.ko waits for a reply.
+    /// Returns how many milliseconds mana.ko waits for a reply.
     fn timeout(&self) -> u32 {
-        // SAFETY: By the type invariant. mana.ko changes the field with plain stores.
+        // SAFETY: By the type invariant, the command channel is valid. The read is volatile because
+        // mana.ko changes the field with plain stores.
         unsafe { (&raw const (*self.channel()).hwc_timeout).read_volatile() }
     }
 
-    /// Whether mana.ko has given up on the firmware, and is about to reset the function.
+    /// Returns whether mana.ko has stopped waiting for replies because it will reset the function.
     fn is_resetting(&self) -> bool {
         self.timeout() == 0
     }
 
-    /// Whether a command has gone unanswered, so that its reply may reach a later caller.
+    /// Returns whether a command has timed out, so that its late reply may reach another caller.
     ///
-    /// mana.ko cuts the timeout to 1 ms before it lets the next caller in.
+    /// After any timeout, mana.ko lowers its own timeout to 1 ms before it admits the next caller.
     pub(crate) fn may_get_stale_reply(&self) -> bool {
         self.timeout() <= 1 || self.replies.has_timed_out()
     }
 
-    /// Whether firmware left the driver's latest command unanswered.
+    /// Returns whether the driver's most recent command on this PCI function timed out.
     pub fn last_command_timed_out(&self) -> bool {
         self.replies.last_timed_out.load(Relaxed)
     }
 
-    /// Whether mana.ko is about to tear the channel down, and with it all that firmware holds.
+    /// Returns whether mana.ko is about to tear down the channel, which ends all firmware objects.
     pub(crate) fn is_going_down(&self) -> bool {
-        // SAFETY: By the type invariant.
+        // SAFETY: By the type invariant, the context is valid. The read is volatile because mana.ko
+        // may set the flag concurrently.
         let teardown =
             unsafe { (&raw const (*self.context()).mana_ib.rdma_teardown).read_volatile() };
         teardown || self.is_resetting()
@@ -54,7 +57,7 @@ impl Gdma {
 
     /// Sends `command` and waits for its reply.
     ///
-    /// After `ETIMEDOUT` it is not known whether the command was carried out.
+    /// After `ETIMEDOUT`, firmware may or may not have executed the command.
     pub(crate) fn execute<C: Command>(&self, command: &C) -> Result<C::Reply> {
         let header = self.header::<C>(size_of::<Message<RequestHeader, C>>());
         let body = *command;
@@ -64,7 +67,7 @@ impl Gdma {
         }
     }
 
-    /// The header of a request of `size` bytes in all.
+    /// Builds the header for a request of `size` bytes, header included.
     pub(crate) fn header<C: Command>(&self, size: usize) -> RequestHeader {
         self.header_for(
             C::OPCODE,
@@ -77,7 +80,8 @@ impl Gdma {
 
     fn header_for(&self, opcode: &Opcode, sizes: (u32, u32)) -> RequestHeader {
         let context = self.context();
-        // SAFETY: By the type invariant. Any bits are an id.
+        // SAFETY: By the type invariant, the context is valid. mana.ko sets the device ids before
+        // it adds the auxiliary devices. Every bit pattern is a valid `as_uint32`.
         let device = unsafe {
             match opcode.recipient {
                 Recipient::Function => 0,
@@ -93,8 +97,9 @@ impl Gdma {
         RequestHeader::new(opcode, sizes, device, activity)
     }
 
-    /// Sends `request`, which starts with `header`. Returns the reply, and whether firmware waits
-    /// for more pages.
+    /// Sends `request`, which starts with `header`.
+    ///
+    /// Returns the reply, and whether firmware expects more pages of a DMA region.
     pub(crate) fn send<C: Command>(
         &self,
         header: &RequestHeader,
@@ -114,7 +119,8 @@ impl Gdma {
     ) -> Result<u32> {
         let sent = if header.activity == 0 {
             let sent = self.transfer(request, reply);
-            // A command without an id may have been waiting behind one that timed out.
+            // This command has no activity id, and may have been queued behind one that timed out.
+            // The reply may then belong to that command.
             if self.may_get_stale_reply() {
                 Err(ETIMEDOUT)
             } else {
@@ -126,10 +132,10 @@ impl Gdma {
         self.conclude(opcode, sent, reply)
     }
 
-    /// Passes `request` to mana.ko, which fills `reply` with whatever reply comes next.
+    /// Passes `request` to mana.ko, which fills `reply` with the next reply that arrives.
     pub(crate) fn transfer(&self, request: &[u8], reply: &mut [u8]) -> Result {
-        // SAFETY: The context is valid by the type invariant, and the lengths are those of the
-        // buffers.
+        // SAFETY: By the type invariant, the context is valid. Each pointer and length comes from
+        // one slice, and `reply` is writable.
         to_result(unsafe {
             bindings::mana_gd_send_request(
                 self.context(),
@@ -141,11 +147,11 @@ impl Gdma {
         })
     }
 
-    /// Records, traces and logs the outcome of a command. Returns firmware's status.
+    /// Records, traces and logs the result of a command. Returns firmware's status.
     pub(crate) fn conclude(&self, opcode: &Opcode, sent: Result, reply: &[u8]) -> Result<u32> {
         let (answer, _) = ReplyHeader::read_from_prefix(reply).map_err(|_| EINVAL)?;
-        // A surplus reply ends a later wait early, with its own status. The right reply may still
-        // land before mana.ko returns.
+        // A late reply ends the next command's wait early, and `sent` then reflects the late
+        // reply's status. The right reply may still overwrite the buffer before mana.ko returns.
         let is_consistent = sent.is_ok() == answer.is_success();
         let result = if is_consistent { sent } else { Err(ETIMEDOUT) };
         let timed_out = result == Err(ETIMEDOUT);
@@ -156,7 +162,7 @@ impl Gdma {
 
         let (name, status) = (opcode.name, answer.status);
         let error = result.map_or_else(Error::to_errno, |()| 0);
-        // SAFETY: The device is valid by the type invariant, and the name is a C string.
+        // SAFETY: By the type invariant, the context and its `dev` are valid. `name` is a C string.
         unsafe {
             let device = (*self.context()).dev;
             bindings::mana_helper_trace_command(device, name.as_char_ptr(), status, error);
@@ -175,7 +181,7 @@ impl Gdma {
         result.map(|()| status)
     }
 
-    /// Reports a status that is no failure, but makes no sense either.
+    /// Logs a success status that is wrong at this point of a command. Returns `EPROTO`.
     pub(crate) fn unexpected(&self, opcode: &Opcode, status: u32) -> Error {
         dev_err!(
             self.parent(),
@@ -186,7 +192,7 @@ impl Gdma {
         EPROTO
     }
 
-    /// Reports that firmware answered `C` with a `what` that is out of range or in use.
+    /// Logs that the `what` in firmware's reply to `C` is out of range or in use. Returns `EPROTO`.
     pub fn bad_reply<C: Command>(&self, what: &str, value: u32) -> Error {
         let name = C::OPCODE.name;
         dev_err!(

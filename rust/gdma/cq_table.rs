@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! mana.ko's table from CQ ids to handlers.
+//! mana.ko's `cq_table`, which maps a CQ id to the callback for its completion events.
 //!
-//! mana.ko reads the table in hard interrupt context under RCU alone, and warns about an event
-//! for an empty slot. Ethernet and both of this driver's devices share it, and firmware reuses
-//! ids.
+//! mana.ko reads the table in hard interrupt context, protected only by RCU. It warns about an
+//! event for an empty slot. The Ethernet driver and both of this driver's devices share the table,
+//! and firmware reuses CQ ids.
 //!
-//! So an entry stays in its slot, vacant, after its CQ is gone. A late event finds it and is
-//! dropped, and removal waits only for the entry's own lock, never for a grace period. The next
-//! owner of the id takes the entry over or replaces it.
+//! When a CQ is destroyed, its entry therefore stays in the slot and is marked vacant. A late event
+//! finds the vacant entry and is dropped. Destroying a CQ waits only for the entry's spinlock, and
+//! never for an RCU grace period. The next owner of the id reuses or replaces the entry.
 
 use crate::{bindings, vector::VectorCallback, Gdma};
 use core::ptr::{self, NonNull};
@@ -22,23 +22,25 @@ use kernel::{
 };
 use mana_hw::id::CqId;
 
-/// Hears of completions.
+/// The callback for the completion events of one CQ id.
 pub trait CqCallback: Send + Unpin + 'static {
-    /// Runs in hard interrupt context.
+    /// Handles a completion event. Runs in hard interrupt context.
     fn interrupt(&mut self);
 }
 
-/// Its address is the context of every vacant entry, whichever table that belongs to.
+/// The address of this static marks an entry as vacant, when it is the entry's `cq.context`.
+///
+/// All instances of [`CqTable`] use the same mark, so each can replace the others' vacant entries.
 static VACANT: u8 = 0;
 
 fn vacant() -> *mut c_void {
     (&raw const VACANT).cast_mut().cast()
 }
 
-/// The lock classes of an entry and of a table.
+/// Returns the lock classes of an entry and of a table.
 ///
-/// lockdep wants a class to have one name at one address. Generic code would get a copy of the
-/// name in each crate that uses it.
+/// lockdep requires the name of a class to have a single address. This function is not generic or
+/// inline, because each crate that used it would then get its own copy of the names.
 #[inline(never)]
 fn lock_classes() -> [(&'static CStr, Pin<&'static LockClassKey>); 2] {
     [
@@ -47,31 +49,36 @@ fn lock_classes() -> [(&'static CStr, Pin<&'static LockClassKey>); 2] {
     ]
 }
 
-/// The fields that only a CQ has.
+/// Returns a pointer to the `cq` member of `queue`'s union.
 ///
 /// # Safety
 ///
-/// `queue` must be valid.
+/// `queue` must point to an allocated `gdma_queue`.
 pub(crate) unsafe fn cq_part(
     queue: *mut bindings::gdma_queue,
 ) -> *mut bindings::gdma_queue__bindgen_ty_1__bindgen_ty_2 {
-    // SAFETY: By the caller's promise.
+    // SAFETY: By the safety requirement, `queue` points to an allocated `gdma_queue`, so the member
+    // is in bounds. No reference is created.
     unsafe { (&raw mut (*queue).__bindgen_anon_1.cq).cast() }
 }
 
-/// The `context` of a CQ.
+/// Returns the `cq.context` field of `queue`.
 ///
 /// # Safety
 ///
-/// `queue` must be valid for `'a`.
+/// `queue` must point to a CQ that stays valid for `'a`, and that is either an [`Entry`] or
+/// published in the table.
 pub(crate) unsafe fn context<'a>(queue: *mut bindings::gdma_queue) -> &'a Atomic<*mut c_void> {
-    // SAFETY: By the caller's promise. mana.ko does not change the field of a published queue.
+    // SAFETY: By the safety requirement, `queue` is valid for `'a`. mana.ko does not write the
+    // field of a published CQ, and this crate accesses it only atomically.
     unsafe { Atomic::from_ptr(&raw mut (*cq_part(queue)).context) }
 }
 
+/// What a slot of mana.ko's table points to. `handler` is `None` while the entry is vacant.
+///
 /// # Invariants
 ///
-/// `queue` is a CQ whose callback is [`Entry::on_event`].
+/// `queue` is an initialised CQ whose callback is [`Entry::on_event`].
 #[repr(C)]
 #[pin_data]
 struct Entry<H> {
@@ -81,14 +88,17 @@ struct Entry<H> {
     handler: SpinLockIrq<Option<H>>,
 }
 
-// SAFETY: `queue` holds no pointer to anything that is tied to a thread, and `H` is `Send`.
+// SAFETY: By the type invariant, `queue` is a CQ. Its only pointers are to a function and to a
+// static, which any thread may use. `H` is `Send`.
 unsafe impl<H: CqCallback> Send for Entry<H> {}
 
 impl<H: CqCallback> Entry<H> {
     fn new(id: CqId) -> impl PinInit<Self> {
         let [(name, class), _] = lock_classes();
+        // INVARIANT: The initialiser of `queue` sets its type and its callback.
         pin_init!(Self {
-            // SAFETY: `queue` is writable, and zeroes are valid for all of it.
+            // SAFETY: `ffi_init` passes a pointer that is valid for writes. All zeroes are a valid
+            // `gdma_queue`.
             queue <- Opaque::ffi_init(|queue: *mut bindings::gdma_queue| unsafe {
                 queue.write_bytes(0, 1);
                 ((*queue).type_, (*queue).id) = (bindings::GDMA_CQ, id.0);
@@ -104,16 +114,20 @@ impl<H: CqCallback> Entry<H> {
         } else {
             vacant()
         };
-        // SAFETY: The queue is part of `self`.
+        // SAFETY: The queue is that of an `Entry`, and `self` outlives the reference.
         unsafe { context(self.queue.get()) }.store(mark, Relaxed);
         core::mem::replace(&mut *self.handler.lock(), handler)
     }
 
+    /// The `cq.callback` of every entry.
+    ///
     /// # Safety
     ///
-    /// `queue` must be that of a `Self`, read from the table under RCU.
+    /// `queue` must be the `queue` field of an `Entry<H>`. The caller must have read it from the
+    /// table or from an EQ's `child_cq`, within the current RCU read-side critical section.
     unsafe extern "C" fn on_event(_: *mut c_void, queue: *mut bindings::gdma_queue) {
-        // SAFETY: The queue is at offset 0, and an entry is freed only after a grace period.
+        // SAFETY: By the safety requirement, `queue` is the first field of a `repr(C)` `Entry<H>`,
+        // and the caller holds the RCU read lock. An entry is freed only after a grace period.
         let entry = unsafe { &*queue.cast::<Self>() };
         if let Some(handler) = &mut *entry.handler.lock() {
             handler.interrupt();
@@ -121,15 +135,17 @@ impl<H: CqCallback> Entry<H> {
     }
 }
 
-/// A device's entry for each id that it has ever had.
+/// One device's entries, indexed by CQ id. An entry is allocated when its id is first used.
 type Entries<H> = KVVec<Option<Pin<KBox<Entry<H>>>>>;
 
-/// One device's share of the table.
+/// One device's view of mana.ko's CQ table, and the owner of that device's entries.
 ///
 /// # Invariants
 ///
-/// `_owner` keeps `slots` valid. A slot is null, or points to a queue that stays valid for a grace
-/// period after it leaves. `entries` is as long as `slots`.
+/// - `slots` is valid for as long as `_owner` lives.
+/// - Each slot is null or points to a CQ. That CQ stays valid for an RCU grace period after it is
+///   removed from the slot.
+/// - `entries` has the same length as `slots`.
 #[pin_data(PinnedDrop)]
 pub struct CqTable<H: CqCallback = VectorCallback> {
     slots: *const [Atomic<*mut bindings::gdma_queue>],
@@ -138,18 +154,24 @@ pub struct CqTable<H: CqCallback = VectorCallback> {
     _owner: Arc<dyn Send + Sync>,
 }
 
-// SAFETY: The slots are atomic, and what keeps them is `Send` and `Sync`.
+// SAFETY: By the type invariant, `_owner` keeps `slots` valid, and `_owner` is `Send`. The entries
+// are `Send`.
 unsafe impl<H: CqCallback> Send for CqTable<H> {}
 
-// SAFETY: Likewise, and the entries are under a mutex.
+// SAFETY: A shared reference accesses the slots only atomically, and the entries only under a lock.
 unsafe impl<H: CqCallback> Sync for CqTable<H> {}
 
 impl<H: CqCallback> CqTable<H> {
-    /// The table of the function that `gdma` is on.
+    /// Creates a view of the CQ table of `gdma`'s PCI function.
+    ///
+    /// # Errors
+    ///
+    /// `ENOMEM` if an allocation fails.
     pub fn new(gdma: &Arc<Gdma>) -> Result<Arc<Self>> {
         let context = gdma.context();
-        // SAFETY: By the invariant of `Gdma` the table lasts, with that many slots. Ethernet waits
-        // for a grace period after it clears one.
+        // SAFETY: By the invariant of `Gdma`, the context and its table of `max_num_cqs` slots are
+        // valid while `gdma` lives. The Ethernet driver waits for a grace period after it clears a
+        // slot.
         unsafe {
             Self::from_raw(
                 (*context).cq_table,
@@ -159,9 +181,12 @@ impl<H: CqCallback> CqTable<H> {
         }
     }
 
+    /// Creates a view of the `count` slots at `first`.
+    ///
     /// # Safety
     ///
-    /// The `count` slots at `first` and their `owner` must satisfy the type invariant.
+    /// The slots must be valid for as long as `owner` lives. Each must always be null, or point to
+    /// a CQ that stays valid for an RCU grace period after its removal.
     pub(crate) unsafe fn from_raw(
         first: *mut *mut bindings::gdma_queue,
         count: usize,
@@ -172,6 +197,7 @@ impl<H: CqCallback> CqTable<H> {
             entries.push(None, GFP_KERNEL)?;
         }
         let [_, (name, class)] = lock_classes();
+        // INVARIANT: The safety requirement covers `slots`, and `entries` has `count` elements.
         let table = pin_init!(Self {
             slots: ptr::slice_from_raw_parts(first.cast_const().cast(), count),
             entries <- Mutex::new(entries, name, class),
@@ -181,13 +207,18 @@ impl<H: CqCallback> CqTable<H> {
     }
 
     fn slots(&self) -> &[Atomic<*mut bindings::gdma_queue>] {
-        // SAFETY: By the type invariant.
+        // SAFETY: By the type invariant, `slots` is valid while `self` holds `_owner`. An atomic
+        // pointer has the layout of a pointer, and allows concurrent writes.
         unsafe { &*self.slots }
     }
 
-    /// Sends the events of `id` to `handler`, until the result is dropped.
+    /// Delivers the completion events of CQ `id` to `handler`, until the result is dropped.
     ///
-    /// The error is `ERANGE` for an id beyond the table, and `EEXIST` for one that is in use.
+    /// # Errors
+    ///
+    /// - `ERANGE` if `id` is beyond the end of the table.
+    /// - `EEXIST` if another CQ has `id`.
+    /// - `ENOMEM` if the entry cannot be allocated.
     pub fn install(self: &Arc<Self>, id: CqId, handler: H) -> Result<InstalledCq<H>> {
         let mut entries = self.entries.lock();
         let index = id.0 as usize;
@@ -205,7 +236,8 @@ impl<H: CqCallback> CqTable<H> {
         let published = {
             let _rcu = rcu::read_lock();
             let present = slot.load(Acquire);
-            // SAFETY: By the type invariant the queue lasts until the end of the RCU section.
+            // SAFETY: `present` is not null, and was read from a slot under the RCU read lock. By
+            // the type invariant, it is a CQ that stays valid until that lock is released.
             (present.is_null() || unsafe { context(present) }.load(Relaxed) == vacant())
                 && slot.cmpxchg(present, entry.queue.get(), Full).is_ok()
         };
@@ -213,7 +245,7 @@ impl<H: CqCallback> CqTable<H> {
             return Err(EEXIST);
         }
         entry.replace(Some(handler));
-        // INVARIANT: The entry is one of `entries`.
+        // INVARIANT: `entry` is an element of `self.entries`, and `table` is `self`.
         Ok(InstalledCq {
             entry: NonNull::from(&**entry),
             table: self.clone(),
@@ -227,7 +259,7 @@ impl<H: CqCallback> PinnedDrop for CqTable<H> {
         let mut was_used = false;
         for (slot, entry) in self.slots().iter().zip(self.entries.lock().iter()) {
             if let Some(entry) = entry {
-                // The slot may be another's by now.
+                // Another device or the Ethernet driver may have taken the slot since.
                 let _ = slot.cmpxchg(entry.queue.get(), ptr::null_mut(), Full);
                 was_used = true;
             }
@@ -238,31 +270,34 @@ impl<H: CqCallback> PinnedDrop for CqTable<H> {
     }
 }
 
-/// A handler's place in the table. Once it is dropped the handler is not running, and will not.
+/// A handler's registration in a [`CqTable`].
+///
+/// Dropping it waits for a running handler, and the handler is not called again.
 ///
 /// # Invariants
 ///
-/// `entry` is one of the entries of `table`, which frees none before it is dropped itself.
+/// `entry` points to one of `table`'s entries. A table frees its entries only when it is dropped.
 pub struct InstalledCq<H: CqCallback> {
     entry: NonNull<Entry<H>>,
     table: Arc<CqTable<H>>,
 }
 
-// SAFETY: The table is `Send` and `Sync`, and the entry's handler is only reached under its lock.
+// SAFETY: `table` is `Send` and `Sync`. The handler in `entry` is `Send`, and is accessed only
+// under the entry's spinlock.
 unsafe impl<H: CqCallback> Send for InstalledCq<H> {}
 
 impl<H: CqCallback> InstalledCq<H> {
     fn entry(&self) -> &Entry<H> {
-        // SAFETY: By the type invariant the entry lasts as long as `self`.
+        // SAFETY: By the type invariant, `self.table` owns the entry, so the entry outlives `self`.
         unsafe { self.entry.as_ref() }
     }
 
-    /// The CQ, as mana.ko knows it.
+    /// Returns the entry's `gdma_queue`.
     pub(crate) fn as_raw(&self) -> *mut bindings::gdma_queue {
         self.entry().queue.get()
     }
 
-    /// Calls `access` with the handler, under the lock that an event takes.
+    /// Calls `access` with the handler, under the spinlock that a completion event takes.
     pub(crate) fn with_handler<T>(&self, access: impl FnOnce(&mut H) -> T) -> Option<T> {
         (*self.entry().handler.lock()).as_mut().map(access)
     }

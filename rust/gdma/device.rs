@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One of mana.ko's auxiliary devices.
+//! An auxiliary device of mana.ko: `mana.rdma` or `mana.eth`.
 
 use crate::{
     bindings,
@@ -21,16 +21,19 @@ use kernel::{
 use mana_hw::{id::DoorbellPage, status::VendorError};
 use rdma::net::NetDevice;
 
-/// The end of a [`Gdma`].
+/// Signals that a [`Gdma`] has been dropped.
 #[pin_data]
 struct Release {
     #[pin]
     done: Completion,
-    /// Unset while probe holds the only reference, which it would otherwise wait for itself.
+    /// Whether unbinding must wait for `done`.
+    ///
+    /// This is false while [`Gdma::new`] holds the only reference, because it would wait for
+    /// itself.
     is_awaited: AtomicFlag,
 }
 
-/// Holds up the end of unbinding until the [`Gdma`] is gone.
+/// A devres action that blocks the end of unbinding until the [`Gdma`] has been dropped.
 struct Unbinding(Arc<Release>);
 
 impl Drop for Unbinding {
@@ -41,30 +44,32 @@ impl Drop for Unbinding {
     }
 }
 
-/// The RDMA or the Ethernet device of a PCI function.
+/// The RDMA device or the Ethernet device of a PCI function (`struct gdma_dev`).
 ///
-/// Unbinding waits until the last reference is dropped.
+/// Unbinding the driver waits until the last reference to this is dropped.
 ///
 /// # Invariants
 ///
-/// `raw` is the `gdma_dev` of an auxiliary device that is bound to this driver. mana.ko keeps it,
-/// its context, its command channel, its CQ table and its netdevs for as long as that lasts.
+/// `raw` is the `gdma_dev` of an auxiliary device that is bound to this driver. While the device is
+/// bound, mana.ko keeps these valid: the `gdma_dev`, its `gdma_context` and that context's `dev`,
+/// command channel, CQ table, BAR mapping and netdevs.
 #[pin_data(PinnedDrop)]
 pub struct Gdma {
     raw: *mut bindings::gdma_dev,
     #[pin]
     pub(crate) quarantine: Mutex<Quarantine>,
-    /// The doorbell pages that programs have.
+    /// The doorbell pages that are allocated to user contexts.
     #[pin]
     pub(crate) doorbell_pages: Mutex<RBTree<DoorbellPage, ()>>,
     pub(crate) replies: Arc<Replies>,
     release: Arc<Release>,
 }
 
-// SAFETY: mana.ko's functions may be called from any thread.
+// SAFETY: `raw` is used only to read fields and to call mana.ko, which any thread may do.
 unsafe impl Send for Gdma {}
 
-// SAFETY: mana.ko does its own locking, and the fields that are read here do not change.
+// SAFETY: mana.ko's functions do their own locking. The C fields that this crate reads either do
+// not change while the device is bound, or are read with volatile loads.
 unsafe impl Sync for Gdma {}
 
 /// Returns the `gdma_dev` behind `device`, or `None` if mana.ko did not register the device.
@@ -84,7 +89,12 @@ fn gdma_dev_of(device: &auxiliary::Device<Bound>) -> Option<*mut bindings::gdma_
 }
 
 impl Gdma {
-    /// Takes up `device` during its probe.
+    /// Wraps `device`. The driver calls this from its probe function.
+    ///
+    /// # Errors
+    ///
+    /// - `ENODEV` if mana.ko did not register `device`, or if no [`ModuleState`] exists.
+    /// - `ENOMEM` if an allocation fails.
     pub fn new(device: &auxiliary::Device<Bound>) -> Result<Arc<Self>> {
         if !ModuleState::exists() {
             return Err(ENODEV);
@@ -101,12 +111,13 @@ impl Gdma {
             quarantine <- new_mutex!(Quarantine::default()),
             doorbell_pages <- new_mutex!(RBTree::new()),
             release,
-            // The last field, so that only a whole `Self` has to release it.
+            // This field comes last. No later failure can then skip the release in `drop`.
             replies: Replies::acquire(device.parent())?,
         });
         let this = Arc::pin_init(this, GFP_KERNEL)?;
         devres::register(device.as_ref(), unbinding, GFP_KERNEL)?;
-        // INVARIANT: The device stays bound until its resources are released.
+        // INVARIANT: `raw` belongs to `device`, which is bound. From here on, `Unbinding` keeps the
+        // device bound until `this` is dropped.
         this.release.is_awaited.store(true, Relaxed);
         this.release_leftovers();
         Ok(this)
@@ -117,59 +128,64 @@ impl Gdma {
     }
 
     pub(crate) fn context(&self) -> *mut bindings::gdma_context {
-        // SAFETY: By the type invariant.
+        // SAFETY: By the type invariant, `raw` is valid. mana.ko clears this field only after it
+        // has removed the auxiliary device.
         unsafe { (*self.raw).gdma_context }
     }
 
-    /// The PCI function, which does the DMA.
+    /// Returns the PCI device, for which DMA memory must be mapped.
     pub fn parent(&self) -> &Device<Bound> {
-        // SAFETY: By the type invariant. A parent is bound for as long as its auxiliary devices.
+        // SAFETY: By the type invariant, the context and its `dev` are valid. A parent stays bound
+        // for as long as its auxiliary devices are bound.
         unsafe { Device::<kernel::device::Normal>::from_raw((*self.context()).dev).as_bound() }
     }
 
-    /// Firmware's number for this kind of device.
+    /// Returns the GDMA device type, such as `GDMA_DEVICE_MANA_IB`.
     pub fn device_type(&self) -> u16 {
-        // SAFETY: By the type invariant. Any bits are an id, and the type is their low half.
+        // SAFETY: By the type invariant, `raw` is valid, and its id does not change. Every bit
+        // pattern is a valid `as_uint32`. The type is its low half.
         unsafe { *(*self.raw).dev_id.__bindgen_anon_1.as_uint32 as u16 }
     }
 
-    /// How many completion vectors the function can have.
+    /// Returns the maximum number of completion vectors.
     pub fn vectors(&self) -> u32 {
-        // SAFETY: By the type invariant.
+        // SAFETY: By the type invariant, the context is valid.
         unsafe { (*self.context()).max_num_queues }
     }
 
-    /// Whether DMA regions may have pages of 4 MiB, 1 GiB and 2 GiB.
+    /// Returns whether DMA regions may have pages of 4 MiB, 1 GiB and 2 GiB.
     pub fn has_large_pages(&self) -> bool {
-        // SAFETY: By the type invariant.
+        // SAFETY: By the type invariant, the context is valid.
         let flags = unsafe { (*self.context()).pf_cap_flags1 };
         flags & u64::from(bindings::MANA_HELPER_LARGE_PAGES) != 0
     }
 
-    /// How many Ethernet ports the function has.
+    /// Returns the number of Ethernet ports of the PCI function.
     pub fn ports(&self) -> u32 {
-        // SAFETY: By the type invariant.
+        // SAFETY: By the type invariant, the context is valid.
         unsafe { bindings::mana_helper_port_count(self.context()) }
     }
 
-    /// The netdev of `port`, counting from 1.
+    /// Returns the netdev of `port`, or `None` if there is no such port. Ports count from 1.
     pub fn netdev(&self, port: u32) -> Option<&NetDevice> {
-        // SAFETY: By the type invariant. The helper checks the index.
+        // SAFETY: By the type invariant, the context is valid. The helper checks the index.
         let raw = unsafe { bindings::mana_helper_netdev(self.context(), port.checked_sub(1)?) };
-        // SAFETY: The netdev stays registered by the type invariant.
+        // SAFETY: `raw` is not null. By the type invariant, the netdev stays registered while
+        // `self` lives.
         (!raw.is_null()).then(|| unsafe { NetDevice::from_raw(raw) })
     }
 
-    /// Whether the kernel's rate limit allows one more log line about something that the network
-    /// can cause.
+    /// Returns whether `net_ratelimit()` allows another log message.
+    ///
+    /// Use this for messages that a remote peer can trigger.
     pub fn may_log(&self) -> bool {
-        // SAFETY: The function has no preconditions.
+        // SAFETY: `net_ratelimit` has no preconditions.
         unsafe { bindings::net_ratelimit() != 0 }
     }
 
-    /// Fires the tracepoint for a failed work request.
+    /// Fires the `mana_rdma_error_completion` tracepoint for a failed work request.
     pub fn trace_error(&self, qp: u32, error: VendorError) {
-        // SAFETY: By the type invariant.
+        // SAFETY: By the type invariant, the context and its `dev` are valid.
         unsafe { bindings::mana_helper_trace_error((*self.context()).dev, qp, error.0.into()) };
     }
 }
@@ -177,7 +193,7 @@ impl Gdma {
 #[pinned_drop]
 impl PinnedDrop for Gdma {
     fn drop(self: Pin<&mut Self>) {
-        // Without memory for the record, the quarantine is leaked and says so.
+        // If this runs out of memory, the quarantined memory is leaked and a warning is logged.
         let _ = self.leave_quarantine();
         self.replies.release(self.is_going_down());
         self.release.done.complete_all();

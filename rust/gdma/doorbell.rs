@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Doorbell pages: the kernel's, and one for each user context.
+//! Doorbell pages: one for the kernel's queues, and one for each user context.
 
 use crate::{bindings, object::FirmwareObject, Gdma};
 use kernel::{page::PAGE_SIZE, prelude::*, rbtree::RBTreeNodeReservation, sync::Arc};
@@ -12,10 +12,10 @@ use mana_hw::{
 use rdma::context::IoPage;
 
 impl Gdma {
-    /// Where `page` starts among the doorbell pages, if all of it is within the BAR.
+    /// Returns the offset of `page` from the first doorbell page, if all of it is within BAR 0.
     fn doorbell_offset(&self, page: DoorbellPage) -> Option<u64> {
         let context = self.context();
-        // SAFETY: By the type invariant.
+        // SAFETY: By the type invariant, the context is valid.
         let (first, stride, bar_size) = unsafe {
             (
                 (*context).db_page_off,
@@ -30,10 +30,12 @@ impl Gdma {
         (end <= bar_size).then_some(offset)
     }
 
-    /// Whether mana.ko got `page` for one of its devices.
+    /// Returns whether firmware gave `page` to one of mana.ko's GDMA devices.
     fn is_kernel_doorbell(&self, page: DoorbellPage) -> bool {
         let context = self.context();
-        // SAFETY: By the type invariant. A device that the function lacks has no context.
+        // SAFETY: By the type invariant, the context is valid, and it embeds the three devices. A
+        // device that the function lacks has a null `gdma_context`. The reads are volatile because
+        // mana.ko may register or deregister the other devices concurrently.
         unsafe {
             [
                 &raw const (*context).hwc,
@@ -51,31 +53,37 @@ impl Gdma {
     }
 }
 
-/// The doorbell page that mana.ko got for the device.
+/// The doorbell page of the kernel's queues, which mana.ko got when it registered the device.
 ///
 /// # Invariants
 ///
-/// `registers` is the mapping of a whole doorbell page of `_gdma`.
+/// `registers` points to the MMIO mapping of a whole doorbell page. `_gdma` keeps it mapped.
 pub struct KernelDoorbells {
     registers: *mut c_void,
     page: DoorbellPage,
     _gdma: Arc<Gdma>,
 }
 
-// SAFETY: Registers may be written from any thread.
+// SAFETY: `registers` is an MMIO mapping, which any thread may write to.
 unsafe impl Send for KernelDoorbells {}
 
-// SAFETY: Each write to a register stands alone.
+// SAFETY: A shared reference only rings doorbells. Each is a single 64-bit write, which needs no
+// lock.
 unsafe impl Sync for KernelDoorbells {}
 
 impl KernelDoorbells {
-    /// Those of `gdma`.
+    /// Returns the kernel's doorbell page of `gdma`.
+    ///
+    /// # Errors
+    ///
+    /// `ENODEV` if the page that firmware assigned is not within BAR 0.
     pub fn new(gdma: &Arc<Gdma>) -> Result<Self> {
-        // SAFETY: By the invariant of `Gdma`.
+        // SAFETY: By the invariant of `Gdma`, the `gdma_dev` and its context are valid.
         let (page, base) = unsafe { ((*gdma.raw()).doorbell, (*gdma.context()).db_page_base) };
         let page = DoorbellPage(page);
         let offset = gdma.doorbell_offset(page).ok_or(ENODEV)?;
-        // INVARIANT: mana.ko maps the whole BAR, and the page is within it.
+        // INVARIANT: mana.ko maps all of BAR 0, and `doorbell_offset` checked that the page is
+        // within it.
         Ok(Self {
             registers: base.wrapping_byte_add(offset as usize),
             page,
@@ -83,7 +91,7 @@ impl KernelDoorbells {
         })
     }
 
-    /// The page's name in commands.
+    /// Returns the page's index, for use in firmware commands.
     pub fn page(&self) -> DoorbellPage {
         self.page
     }
@@ -92,23 +100,32 @@ impl KernelDoorbells {
 impl Doorbells for KernelDoorbells {
     #[inline(always)]
     fn write(&self, register: Register, value: u64) {
-        // SAFETY: Every register is within the page. `writeq` orders earlier writes to coherent
-        // memory before its own.
+        // SAFETY: By the type invariant, `registers` maps a whole doorbell page. Every `Register`
+        // is an aligned offset within that page.
+        //
+        // `writeq` orders earlier writes to coherent memory before its own write.
         unsafe { bindings::writeq(value, self.registers.wrapping_byte_add(register as usize)) };
     }
 }
 
-/// A doorbell page for a program.
+/// The doorbell page of a user context. Dropping it frees the page in firmware.
 pub struct UserDoorbells {
     mapping: IoPage,
     object: FirmwareObject<FreeDoorbell>,
 }
 
 impl UserDoorbells {
-    /// Gets a page from firmware.
+    /// Allocates a doorbell page from firmware.
+    ///
+    /// # Errors
+    ///
+    /// - `ENOMEM` if an allocation fails.
+    /// - `EPROTO` if firmware returns a page that is in use, misaligned or outside BAR 0.
+    /// - The errors of [`Gdma::call`].
     pub fn new(gdma: &Arc<Gdma>) -> Result<Self> {
         let node = RBTreeNodeReservation::new(GFP_KERNEL)?;
-        // Only the first device page of a kernel page is handed out, since all of that is mapped.
+        // User space maps a whole kernel page, which may span several device pages. So the doorbell
+        // page must be the first device page of a kernel page.
         let span = PAGE_SIZE as u32 / mana_hw::PAGE_SIZE;
         let page = gdma.execute(&AllocateDoorbell::new(span))?;
         let mut mapped = (page.0..page.0.saturating_add(span)).map(DoorbellPage);
@@ -116,11 +133,11 @@ impl UserDoorbells {
 
         let mut taken = gdma.doorbell_pages.lock();
         if mapped.any(|page| gdma.is_kernel_doorbell(page)) || taken.get(&page).is_some() {
-            // Freeing it would take it from its owner.
+            // Do not free the page, because it belongs to someone else.
             return Err(bad());
         }
         let object = FirmwareObject::new(gdma, FreeDoorbell::new(page), ());
-        // SAFETY: By the invariant of `Gdma`.
+        // SAFETY: By the invariant of `Gdma`, the context is valid.
         let base = unsafe { (*gdma.context()).phys_db_page_base };
         let address = gdma
             .doorbell_offset(page)
@@ -130,19 +147,20 @@ impl UserDoorbells {
             .ok_or_else(bad)?;
         taken.insert(node.into_node(page, ()));
         Ok(Self {
-            // SAFETY: It is a doorbell page that nobody else has. The device takes doorbells on a
-            // page only for the queues that were created with it.
+            // SAFETY: The checks above show that `address` is a page-aligned doorbell page, which
+            // neither the kernel nor another user context has. The device accepts a doorbell on a
+            // page only for the queues that were created with that page.
             mapping: unsafe { IoPage::new(address) },
             object,
         })
     }
 
-    /// The page's name in commands.
+    /// Returns the page's index, for use in firmware commands.
     pub fn page(&self) -> DoorbellPage {
         self.object.destroy_command().page
     }
 
-    /// What the program maps.
+    /// Returns the MMIO page that user space maps.
     pub fn mapping(&self) -> &IoPage {
         &self.mapping
     }
@@ -150,7 +168,7 @@ impl UserDoorbells {
 
 impl Drop for UserDoorbells {
     fn drop(&mut self) {
-        // Firmware may hand the page out again as soon as `object` has freed it.
+        // Mark the page as unused first. Firmware may reuse it as soon as `object` has freed it.
         self.object
             .gdma()
             .doorbell_pages

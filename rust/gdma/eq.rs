@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Event queues, which mana.ko reads in its interrupt handlers.
+//! Event queues (EQs). mana.ko polls them in its interrupt handlers.
 
 use crate::{bindings, Gdma};
 use kernel::{
@@ -10,17 +10,19 @@ use kernel::{
 };
 use mana_hw::id::{EqId, QueueId};
 
-/// Hears of queue pairs that have failed.
+/// The handler for `GDMA_EQE_RNIC_QP_FATAL` events.
 pub trait FatalHandler: Send + Sync + 'static {
-    /// Runs in hard interrupt context, with a number that comes unchecked from the device.
+    /// Handles a fatal error of `qp`. Runs in hard interrupt context.
+    ///
+    /// `qp` comes from the device, and has not been validated.
     fn qp_failed(&self, qp: QueueId);
 }
 
-/// A share in one of the function's interrupts.
+/// A reference to one of the PCI function's MSI-X interrupts.
 ///
 /// # Invariants
 ///
-/// It holds a reference to the interrupt context at `index`.
+/// This holds a reference from `mana_gd_get_gic` to the `gdma_irq_context` at `index` of `gdma`.
 struct Interrupt {
     gdma: Arc<Gdma>,
     index: c_int,
@@ -29,14 +31,15 @@ struct Interrupt {
 
 impl Interrupt {
     fn new(gdma: &Arc<Gdma>, wanted: u32) -> Result<Self> {
-        // SAFETY: By the invariant of `Gdma`.
+        // SAFETY: By the invariant of `Gdma`, the context is valid.
         let usable = unsafe { (*gdma.context()).num_msix_usable };
         let mut index = wanted.checked_rem(usable).ok_or(ENODEV)?.try_into()?;
-        // SAFETY: Likewise. The result is valid until the reference is put.
+        // SAFETY: By the invariant of `Gdma`, the context is valid. `index` is below
+        // `num_msix_usable`. A result that is not an error pointer is valid until it is put.
         let number = unsafe {
             (*from_err_ptr(bindings::mana_gd_get_gic(gdma.context(), false, &mut index))?).irq
         };
-        // INVARIANT: The reference was just taken.
+        // INVARIANT: `mana_gd_get_gic` succeeded for `index`.
         Ok(Self {
             gdma: gdma.clone(),
             index,
@@ -47,39 +50,52 @@ impl Interrupt {
 
 impl Drop for Interrupt {
     fn drop(&mut self) {
-        // SAFETY: The reference is ours by the type invariant.
+        // SAFETY: By the type invariant, `self` holds a reference to the interrupt at `index`. By
+        // the invariant of `Gdma`, the context is valid.
         unsafe { bindings::mana_gd_put_gic(self.gdma.context(), false, self.index) };
     }
 }
 
-/// An event queue.
+/// An EQ that this driver created.
 ///
 /// # Invariants
 ///
-/// It owns `raw`, which is on `interrupt`. The queue's context, if any, is `_handler`.
+/// - `raw` is a valid EQ from `mana_gd_create_mana_eq`, and `self` owns it.
+/// - The EQ uses `interrupt`.
+/// - `_handler` keeps the context of the EQ's callback alive, if there is a callback.
 pub struct EventQueue {
     raw: *mut bindings::gdma_queue,
     interrupt: Interrupt,
     _handler: Option<Arc<dyn FatalHandler>>,
 }
 
-// SAFETY: A queue may be destroyed from any thread.
+// SAFETY: Any thread may call `mana_gd_destroy_queue`, and the handler is `Send` and `Sync`.
 unsafe impl Send for EventQueue {}
 
-// SAFETY: A shared reference only gives the id, which does not change.
+// SAFETY: A shared reference only reads the EQ's id, which does not change.
 unsafe impl Sync for EventQueue {}
 
 impl EventQueue {
-    /// A queue for the fatal errors of QPs. It shares the command channel's interrupt.
+    /// Creates an EQ that reports fatal QP errors to `handler`.
+    ///
+    /// The EQ shares the command channel's interrupt.
+    ///
+    /// # Errors
+    ///
+    /// - `ENODEV` if the PCI function has no usable interrupt.
+    /// - The errors of `mana_gd_get_gic` and `mana_gd_create_mana_eq`.
     pub fn for_errors<H: FatalHandler>(gdma: &Arc<Gdma>, handler: Arc<H>) -> Result<Self> {
         let context = Arc::as_ptr(&handler).cast_mut().cast();
-        // SAFETY: `on_event` takes an `H`, and `handler` keeps it.
+        // SAFETY: `on_event::<H>` requires a context that points to a live `H`. `context` points to
+        // the `H` in `handler`.
         unsafe { Self::new(gdma, 0, Some(on_event::<H>), context, Some(handler)) }
     }
 
+    /// Creates an EQ on MSI-X vector `interrupt`, modulo the number of usable vectors.
+    ///
     /// # Safety
     ///
-    /// `callback` must be safe to call with `context` for as long as `handler` lives.
+    /// If there is a `callback`, it must be safe to call with `context` while `handler` lives.
     unsafe fn new(
         gdma: &Arc<Gdma>,
         interrupt: u32,
@@ -89,8 +105,9 @@ impl EventQueue {
     ) -> Result<Self> {
         let interrupt = Interrupt::new(gdma, interrupt)?;
         let mut raw = core::ptr::null_mut();
-        // SAFETY: Zeroes are a valid specification, and that of an EQ uses the `eq` member. The
-        // device is valid by the invariant of `Gdma`, and on success so is `raw`.
+        // SAFETY: All zeroes are a valid `gdma_queue_spec`, and the type `GDMA_EQ` selects its `eq`
+        // member. By the invariant of `Gdma`, the `gdma_dev` is valid. By the safety requirement,
+        // mana.ko may call `callback`. On success, `raw` points to a valid EQ.
         unsafe {
             let mut spec: bindings::gdma_queue_spec = core::mem::zeroed();
             (spec.type_, spec.queue_size) = (bindings::GDMA_EQ, bindings::MANA_HELPER_EQ_SIZE);
@@ -109,7 +126,8 @@ impl EventQueue {
                 .cast::<bindings::gdma_queue__bindgen_ty_1__bindgen_ty_1>();
             (*eq).irq = interrupt.number;
         }
-        // INVARIANT: The queue was just made so.
+        // INVARIANT: `raw` was just created on `interrupt`. By the safety requirement, `handler`
+        // keeps the callback's context alive.
         Ok(Self {
             raw,
             interrupt,
@@ -117,53 +135,65 @@ impl EventQueue {
         })
     }
 
-    /// Its name in commands.
+    /// Returns the EQ's id, for use in firmware commands.
     pub fn id(&self) -> EqId {
-        // SAFETY: The queue is valid by the type invariant.
+        // SAFETY: By the type invariant, `raw` is a valid EQ.
         EqId(unsafe { (*self.raw).id })
     }
 }
 
 impl Drop for EventQueue {
     fn drop(&mut self) {
-        // SAFETY: The queue is ours by the type invariant. This waits for its callback.
+        // SAFETY: By the type invariant, `self` owns the EQ at `raw`. The call waits for a running
+        // callback, and `_handler` is dropped only afterwards.
         unsafe { bindings::mana_gd_destroy_queue(self.interrupt.gdma.context(), self.raw) };
     }
 }
 
-/// The EQ of a completion vector. Its events go through the [`crate::cq_table`].
+/// The EQ of a completion vector. mana.ko dispatches its events through the [`crate::cq_table`].
 ///
 /// # Invariants
 ///
-/// `_owner` keeps the EQ at `raw`. mana.ko has made no CQ on it, and no other `CompletionEq` has it.
+/// - `raw` is an EQ that is valid for as long as `_owner` lives.
+/// - mana.ko has created no CQ on the EQ, so it does not write the EQ's `child_cq`.
+/// - No other `CompletionEq` refers to the EQ.
 pub struct CompletionEq {
     raw: *mut bindings::gdma_queue,
     _owner: Arc<dyn Send + Sync>,
 }
 
-// SAFETY: The owner is `Send` and `Sync`, and `raw` is not tied to a thread.
+// SAFETY: `_owner` is `Send` and `Sync`, and any thread may access the EQ at `raw`.
 unsafe impl Send for CompletionEq {}
 
-// SAFETY: A shared reference only reads the id, and the count of throttle events as mana.ko does.
+// SAFETY: The methods only read the EQ's id, which does not change, and its count of throttle
+// events. They read the count with `u64_stats_read`, as mana.ko does.
 unsafe impl Sync for CompletionEq {}
 
 impl CompletionEq {
     /// Creates the RDMA device's EQ for completion vector number `vector`.
+    ///
+    /// # Errors
+    ///
+    /// `ENOMEM` if an allocation fails, and the errors of [`EventQueue::for_errors`].
     pub fn new(gdma: &Arc<Gdma>, vector: u32) -> Result<Self> {
         let (interrupt, context) = (vector.wrapping_add(1), core::ptr::null_mut());
-        // SAFETY: There is no callback.
+        // SAFETY: The safety requirement applies only to a callback, and there is none.
         let eq = unsafe { EventQueue::new(gdma, interrupt, None, context, None) }?;
-        // SAFETY: The EQ is new, and `eq` keeps it.
+        // SAFETY: `eq` owns the EQ. The EQ is new, so it has no CQ and no other `CompletionEq`.
         Ok(unsafe { Self::from_raw(eq.raw, Arc::new(eq, GFP_KERNEL)?) })
     }
 
+    /// Wraps an existing EQ.
+    ///
     /// # Safety
     ///
-    /// The arguments must satisfy the type invariant.
+    /// `raw` must be an EQ that is valid for as long as `owner` lives. mana.ko must create no CQ on
+    /// it, and no other `CompletionEq` may refer to it.
     pub(crate) unsafe fn from_raw(
         raw: *mut bindings::gdma_queue,
         owner: Arc<dyn Send + Sync>,
     ) -> Self {
+        // INVARIANT: The safety requirements are the type's invariants.
         Self { raw, _owner: owner }
     }
 
@@ -172,26 +202,29 @@ impl CompletionEq {
     }
 
     pub(crate) fn id(&self) -> EqId {
-        // SAFETY: The EQ is valid by the type invariant.
+        // SAFETY: By the type invariant, `raw` is a valid EQ.
         EqId(unsafe { (*self.raw).id })
     }
 
-    /// How many throttle events mana.ko has read from the EQ.
+    /// Returns the number of throttle events that mana.ko has read from the EQ.
     pub(crate) fn throttle_events(&self) -> u64 {
-        // SAFETY: The EQ is valid by the type invariant.
+        // SAFETY: By the type invariant, `raw` is a valid EQ.
         unsafe { bindings::mana_helper_eq_throttles(self.raw) }
     }
 }
 
+/// The callback of an EQ for fatal QP errors.
+///
 /// # Safety
 ///
-/// `context` must be an `H`, and `event` must be valid.
+/// `context` must point to a live `H`. `event` must be valid, and must not change during the call.
 unsafe extern "C" fn on_event<H: FatalHandler>(
     context: *mut c_void,
     _: *mut bindings::gdma_queue,
     event: *mut bindings::gdma_event,
 ) {
-    // SAFETY: By the caller's promise.
+    // SAFETY: By the safety requirements, `context` points to a live `H`, and `event` is valid and
+    // does not change. mana.ko passes a copy of the event on its own stack.
     let (handler, event) = unsafe { (&*context.cast::<H>(), &*event) };
     if u32::from(event.type_) == bindings::GDMA_EQE_RNIC_QP_FATAL {
         handler.qp_failed(QueueId(event.details[0]));

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the KUnit suites need of C: mana.ko's side of the CQ table, and the rotation of keys.
+//! The parts of the KUnit suites that need `unsafe`: a mock of mana.ko's CQ table, and
+//! `ib_inc_rkey()`.
 //!
-//! Only the test build has it.
+//! Only the test build has this module.
 
 use crate::{
     bindings,
@@ -19,19 +20,19 @@ use kernel::{
 };
 use mana_hw::{id::CqId, key::MemoryKey};
 
-/// The key after `key`, as a consumer computes it.
+/// Returns `ib_inc_rkey(key)`, which is how a ULP changes a key's tag.
 pub fn next_key(key: MemoryKey) -> MemoryKey {
-    // SAFETY: It only computes.
+    // SAFETY: `ib_inc_rkey` is pure arithmetic, and has no preconditions.
     MemoryKey(unsafe { bindings::rdma_helper_inc_rkey(key.0) })
 }
 
-/// How many slots the table has.
+/// The number of slots in the mock table.
 pub const SLOTS: usize = 8;
 
-/// Who mana.ko would give an event to.
+/// The owner of the CQ to which mana.ko would deliver a completion event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Recipient {
-    /// Nobody: it would warn.
+    /// The slot is empty, and mana.ko would warn.
     Nobody,
     /// The Ethernet driver.
     Ethernet,
@@ -39,21 +40,30 @@ pub enum Recipient {
     Driver,
 }
 
-/// A PCI function with nothing but a CQ table, and an Ethernet CQ to put in it.
+/// A mock PCI function. It has only a CQ table, and one Ethernet CQ to put in that table.
+///
+/// # Invariants
+///
+/// Each slot is null, or points to `ethernet` or to an entry of a [`CqTable`] from [`Self::table`].
 pub struct Function {
     slots: [Atomic<*mut bindings::gdma_queue>; SLOTS],
     ethernet: Opaque<bindings::gdma_queue>,
 }
 
-// SAFETY: The slots are atomic, and the queue is never changed.
+// SAFETY: The slots are atomic, and `ethernet` is all zeroes, so it points to nothing.
 unsafe impl Send for Function {}
 
-// SAFETY: Likewise.
+// SAFETY: A shared reference accesses the slots only atomically, and never writes to `ethernet`.
 unsafe impl Sync for Function {}
 
 impl Function {
-    /// One with an empty table.
+    /// Creates a function with an empty table.
+    ///
+    /// # Errors
+    ///
+    /// `ENOMEM` if the allocation fails.
     pub fn new() -> Result<Arc<Self>> {
+        // INVARIANT: All slots are null.
         let function = Self {
             slots: core::array::from_fn(|_| Atomic::new(ptr::null_mut())),
             ethernet: Opaque::zeroed(),
@@ -61,13 +71,18 @@ impl Function {
         Ok(Arc::new(function, GFP_KERNEL)?)
     }
 
-    /// A device's share of the table.
+    /// Creates one device's view of the table.
+    ///
+    /// # Errors
+    ///
+    /// `ENOMEM` if an allocation fails.
     pub fn table<H: CqCallback>(self: &Arc<Self>) -> Result<Arc<CqTable<H>>> {
-        // SAFETY: `self` keeps the slots, and the only queue that it puts in them.
+        // SAFETY: The owner is `self`, which contains the `SLOTS` slots. By the type invariant, a
+        // slot holds only a table's entry or `ethernet`, which `self` contains too.
         unsafe { CqTable::from_raw(self.slots.as_ptr().cast_mut().cast(), SLOTS, self.clone()) }
     }
 
-    /// Ethernet takes the slot of `id` without looking, or clears it.
+    /// Puts the Ethernet CQ in slot `id` without checking the slot, as mana.ko does, or clears it.
     pub fn set_ethernet(&self, id: CqId, present: bool) {
         let queue = if present {
             self.ethernet.get()
@@ -77,14 +92,15 @@ impl Function {
         self.slots[id.0 as usize].store(queue, Release);
     }
 
-    /// Handles a completion event for `id`.
+    /// Dispatches a completion event for `id`, as mana.ko does.
     pub fn event(&self, id: CqId) -> Recipient {
         let _rcu = rcu::read_lock();
         let queue = self.slots[id.0 as usize].load(Acquire);
         if queue == self.ethernet.get() {
             return Recipient::Ethernet;
         }
-        // SAFETY: Any other queue is a table's entry, which lasts for the RCU section.
+        // SAFETY: By the type invariant, `queue` is null or a table's entry. An entry stays valid
+        // until the RCU read lock is released, and its callback expects to be called with it.
         unsafe {
             if queue.is_null() || (*queue).type_ != bindings::GDMA_CQ || (*queue).id != id.0 {
                 return Recipient::Nobody;

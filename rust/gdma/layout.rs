@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Checks the structs of `mana_hw` against the kernel's headers, where those have them.
+//! Compile-time checks of `mana_hw`'s structs against the kernel's C headers.
+//!
+//! Structs that those headers do not define are not checked.
 
 use crate::bindings::*;
 use core::mem::offset_of;
@@ -10,8 +12,9 @@ use mana_hw::{
     command::{adapter::*, ethernet::*, memory::*, Command, ReplyHeader, RequestHeader},
 };
 
-/// Asserts that each Rust type fills the C struct after `$skip` bytes, and that the fields in
-/// braces are at the same places.
+/// Asserts that each Rust type has the size of the C struct, minus a header of `$skip` bytes.
+///
+/// The pairs of fields in braces must also have matching offsets.
 macro_rules! same {
     ($skip:expr; $($ours:ty = $theirs:ty { $($field:ident = $c_field:ident),* })*) => {$(
         static_assert!($skip + size_of::<$ours>() == size_of::<$theirs>());

@@ -1,11 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A safe face on mana.ko, which owns the PCI function and its command channel (GDMA).
+//! Safe abstractions over mana.ko, which owns the PCI function and its command channel (GDMA).
 //!
 //! C header: `include/net/mana/gdma.h`
 //!
-//! As with any device, safe code can still tell this one to write to the wrong place.
-//! [`object::FirmwareObject`] is what ties memory to the device's use of it.
+//! A [`FirmwareObject`](object::FirmwareObject) keeps memory alive for as long as the device can
+//! access it, and only this crate sends the [commands](command) that list bus addresses.
+//!
+//! This crate does not check what the driver writes to a ring. A WQE that uses the DMA MR, or the
+//! page list of a fast registration, can therefore still direct DMA to any bus address. It also
+//! trusts the driver to pass a `Umem` that was pinned for the same device, with sufficient access.
 
 mod channel;
 pub mod command;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Kernel memory that the device reads and writes.
+//! Coherent DMA memory for the kernel's rings, page lists and address vectors.
 
 use crate::{bindings, Gdma};
 use core::ptr::NonNull;
@@ -27,14 +27,15 @@ struct Allocation {
     device: ARef<Device>,
 }
 
-/// Zeroed, coherent memory whose size is a power of two. Clones share it.
+/// Zeroed, coherent DMA memory whose size is a power of two. Clones share the same memory.
 ///
-/// It is made of single pages, so a large ring needs no contiguous memory.
+/// The pages are allocated one by one, so a large ring needs no physically contiguous memory.
 ///
 /// # Invariants
 ///
-/// `table` is the first of `_pages`, which cover `mask + 1` bytes. That is a power of two, and at
-/// least a device page.
+/// - `table` points to the first of the pages in `allocation`.
+/// - The pages cover at least `mask + 1` bytes.
+/// - `mask + 1` is a power of two, and at least one device page.
 #[derive(Clone)]
 pub struct DmaMemory {
     table: *const Page,
@@ -42,14 +43,20 @@ pub struct DmaMemory {
     allocation: Arc<Allocation>,
 }
 
-// SAFETY: `table` only points into `_pages`, which is `Send` and `Sync`.
+// SAFETY: By the type invariant, `table` points into `allocation`, which is `Send` and `Sync`.
 unsafe impl Send for DmaMemory {}
 
-// SAFETY: The memory is only accessed as that of a device is, with volatile operations.
+// SAFETY: The array of pages never changes. Their contents are shared with the device, and are
+// accessed only with volatile reads and writes.
 unsafe impl Sync for DmaMemory {}
 
 impl DmaMemory {
-    /// Allocates `size` bytes.
+    /// Allocates `size` bytes for DMA by `gdma`'s PCI function.
+    ///
+    /// # Errors
+    ///
+    /// - `EINVAL` if `size` is not a power of two, or is less than a device page.
+    /// - `ENOMEM` if an allocation fails.
     pub fn new(gdma: &Gdma, size: u32) -> Result<Self> {
         if !size.is_power_of_two() || size < mana_hw::PAGE_SIZE {
             return Err(EINVAL);
@@ -65,7 +72,8 @@ impl DmaMemory {
             _pages: pages,
             device: device.into(),
         };
-        // INVARIANT: The size was checked, and the vector never changes again.
+        // INVARIANT: `size` was checked above, and `count` pages cover it. Moving the vector does
+        // not move its elements, and nothing changes it afterwards.
         Ok(Self {
             table,
             mask: size - 1,
@@ -81,23 +89,25 @@ impl DmaMemory {
 
     #[inline(always)]
     fn page(&self, offset: u32) -> &Page {
-        // SAFETY: By the type invariant a masked offset is within the pages.
+        // SAFETY: By the type invariant, the pages at `table` cover `mask + 1` bytes. The index of
+        // a masked offset is therefore in bounds.
         unsafe { &*self.table.add((offset & self.mask) as usize / PAGE_SIZE) }
     }
 
-    /// The bus address of the byte at `offset`.
+    /// Returns the bus address of the byte at `offset`, which wraps around at the memory's size.
     #[inline]
     pub fn address(&self, offset: u32) -> u64 {
         self.page(offset).dma_address() | ((offset & self.mask) as usize % PAGE_SIZE) as u64
     }
 
-    /// The bus addresses of its device pages.
+    /// Returns the bus address of each device page, in order.
     pub(crate) fn pages(&self) -> impl ExactSizeIterator<Item = u64> + '_ {
         (0..self.size() / mana_hw::PAGE_SIZE).map(|page| self.address(page * mana_hw::PAGE_SIZE))
     }
 
-    /// Where the `N` words at `offset` are. An offset that is not a multiple of their size is
-    /// rounded down, so they are all in one page.
+    /// Returns a pointer to the `N` 64-bit words at `offset`.
+    ///
+    /// `offset` is rounded down to a multiple of `8 * N`, so the words are aligned and in one page.
     #[inline(always)]
     fn words<const N: usize>(&self, offset: u32) -> *mut u64 {
         const { assert!(N.is_power_of_two() && N <= 8) };
@@ -119,7 +129,8 @@ impl Memory for DmaMemory {
     fn write<const N: usize>(&self, offset: u32, words: [u64; N]) {
         let to = self.words::<N>(offset);
         for (index, &word) in words.iter().enumerate() {
-            // SAFETY: All `N` words are in a page that `self` keeps.
+            // SAFETY: `words` returned `N` aligned words in a page that `self` owns, and `index` is
+            // below `N`.
             unsafe { to.add(index).write_volatile(word) };
         }
     }
@@ -127,7 +138,8 @@ impl Memory for DmaMemory {
     #[inline(always)]
     fn read<const N: usize>(&self, offset: u32) -> [u64; N] {
         let from = self.words::<N>(offset);
-        // SAFETY: All `N` words are in a page that `self` keeps.
+        // SAFETY: `words` returned `N` aligned words in a page that `self` owns, and `index` is
+        // below `N`.
         core::array::from_fn(|index| unsafe { from.add(index).read_volatile() })
     }
 
@@ -137,36 +149,42 @@ impl Memory for DmaMemory {
     }
 }
 
-/// Coherent memory for address vectors, which can be had and freed without sleeping.
+/// A `dma_pool` of address vectors. Its blocks can be allocated and freed in atomic context.
 ///
 /// # Invariants
 ///
-/// It owns a `dma_pool` whose blocks suit an [`AddressVector`], on the device of `_gdma`.
+/// `raw` is a valid `dma_pool` of `_gdma`'s PCI function, and `self` owns it. Its blocks have the
+/// size and alignment of an [`AddressVector`].
 pub struct AddressVectorPool {
     raw: NonNull<bindings::dma_pool>,
     _gdma: Arc<Gdma>,
 }
 
-// SAFETY: A pool may be destroyed from any thread.
+// SAFETY: Any thread may call `dma_pool_destroy`.
 unsafe impl Send for AddressVectorPool {}
 
-// SAFETY: A pool does its own locking.
+// SAFETY: `dma_pool_alloc` and `dma_pool_free` take the pool's own lock.
 unsafe impl Sync for AddressVectorPool {}
 
 impl AddressVectorPool {
-    /// An empty pool.
+    /// Creates an empty pool.
+    ///
+    /// # Errors
+    ///
+    /// `ENOMEM` if an allocation fails.
     pub fn new(gdma: &Arc<Gdma>) -> Result<Arc<Self>> {
         let (name, size) = (
             c"mana_rdma_routes".as_char_ptr(),
             size_of::<AddressVector>(),
         );
-        // SAFETY: The device is valid by the invariant of `Gdma`, and the name is a C string.
+        // SAFETY: By the invariant of `Gdma`, the context and its `dev` are valid. `name` is a C
+        // string.
         let raw = unsafe {
             let device = (*gdma.context()).dev;
             let node = bindings::NUMA_NO_NODE;
             bindings::dma_pool_create_node(name, device, size, AddressVector::ALIGN, 0, node)
         };
-        // INVARIANT: The pool was just made so.
+        // INVARIANT: The pool was just created with an address vector's size and alignment.
         let pool = Self {
             raw: NonNull::new(raw).ok_or(ENOMEM)?,
             _gdma: gdma.clone(),
@@ -177,30 +195,37 @@ impl AddressVectorPool {
 
 impl Drop for AddressVectorPool {
     fn drop(&mut self) {
-        // SAFETY: The pool is ours, and each of its blocks held a reference to `self`.
+        // SAFETY: By the type invariant, `self` owns the pool. No block is in use, because each
+        // `DmaAddressVector` holds a reference to `self`.
         unsafe { bindings::dma_pool_destroy(self.raw.as_ptr()) };
     }
 }
 
-/// An address vector where the device can read it.
+/// An address vector in DMA memory, which the device reads when it executes a UD send.
 ///
 /// # Invariants
 ///
-/// It owns the block of `pool` at `block` and `address`.
+/// `block` is a block from `pool`, and `self` owns it. `address` is its bus address.
 pub struct DmaAddressVector {
     pool: Arc<AddressVectorPool>,
     block: NonNull<c_void>,
     address: bindings::dma_addr_t,
 }
 
-// SAFETY: A block may be freed from any thread.
+// SAFETY: Any thread may call `dma_pool_free`.
 unsafe impl Send for DmaAddressVector {}
 
-// SAFETY: A shared reference only gives the bus address.
+// SAFETY: A shared reference only reads `address`, and never accesses the block.
 unsafe impl Sync for DmaAddressVector {}
 
 impl DmaAddressVector {
-    /// Copies `vector` into `pool`.
+    /// Copies `vector` into a new block from `pool`.
+    ///
+    /// Any `flags` other than `GFP_KERNEL` are treated as `GFP_ATOMIC`.
+    ///
+    /// # Errors
+    ///
+    /// `ENOMEM` if the block cannot be allocated.
     pub fn new(pool: &Arc<AddressVectorPool>, vector: AddressVector, flags: Flags) -> Result<Self> {
         let mut address = 0;
         let flags = if flags == GFP_KERNEL {
@@ -208,12 +233,13 @@ impl DmaAddressVector {
         } else {
             bindings::GFP_ATOMIC
         };
-        // SAFETY: The pool is valid by its invariant.
+        // SAFETY: By the invariant of `AddressVectorPool`, `pool.raw` is a valid `dma_pool`.
         let block = unsafe { bindings::dma_pool_alloc(pool.raw.as_ptr(), flags, &mut address) };
         let block = NonNull::new(block).ok_or(ENOMEM)?;
-        // SAFETY: The block is new, and suits an address vector.
+        // SAFETY: Nothing else uses the new block. By the invariant of `AddressVectorPool`, it has
+        // the size and alignment of an address vector.
         unsafe { block.cast().write(vector) };
-        // INVARIANT: It was just allocated.
+        // INVARIANT: `dma_pool_alloc` just returned `block` and `address` from `pool`.
         Ok(Self {
             pool: pool.clone(),
             block,
@@ -221,7 +247,7 @@ impl DmaAddressVector {
         })
     }
 
-    /// Its bus address.
+    /// Returns the bus address of the address vector.
     #[inline]
     pub fn address(&self) -> u64 {
         self.address
@@ -230,7 +256,8 @@ impl DmaAddressVector {
 
 impl Drop for DmaAddressVector {
     fn drop(&mut self) {
-        // SAFETY: The block is ours by the type invariant.
+        // SAFETY: By the type invariant, `self` owns `block`, which came from `pool` with
+        // `address`.
         unsafe {
             bindings::dma_pool_free(self.pool.raw.as_ptr(), self.block.as_ptr(), self.address)
         };

@@ -1,29 +1,31 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Firmware objects, and the memory that must outlive them.
+//! Ownership of firmware objects, and of the host memory that must outlive them.
 
 use crate::Gdma;
 use core::mem;
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::command::Command;
 
-/// An object in firmware, which command `D` destroys, and the memory `M` that it gives the device
-/// access to.
+/// The owner of a firmware object, and of the host memory `M` that the device can access through
+/// it.
 ///
-/// Dropping it destroys the object and then drops the memory. If firmware does not confirm that,
-/// the memory goes to the device's quarantine.
+/// `D` is the command that destroys the object. Dropping a `FirmwareObject` sends that command and
+/// then drops the memory. If firmware does not confirm the destroy, the memory goes to the device's
+/// quarantine instead.
 pub struct FirmwareObject<D: Command, M: Send + 'static = ()> {
     gdma: Arc<Gdma>,
     destroy: D,
-    /// `None` once the object is gone.
+    /// `None` after the object has been destroyed.
     memory: Option<M>,
-    /// Whether a command that ends the object went unanswered. Its handle may be another object's
-    /// by now, so no destroy may be sent.
+    /// Whether a command that destroys or takes over the object has timed out.
+    ///
+    /// Firmware may have reused the handle since then, so the driver must not send a destroy.
     in_doubt: bool,
 }
 
 impl<D: Command, M: Send + 'static> FirmwareObject<D, M> {
-    /// Takes charge of an object that was just created.
+    /// Takes ownership of an object that firmware has just created.
     pub(crate) fn new(gdma: &Arc<Gdma>, destroy: D, memory: M) -> Self {
         Self {
             gdma: gdma.clone(),
@@ -33,23 +35,28 @@ impl<D: Command, M: Send + 'static> FirmwareObject<D, M> {
         }
     }
 
-    /// The command that destroys the object, and so holds its handles.
+    /// Returns the command that destroys the object. It contains the object's firmware handles.
     pub fn destroy_command(&self) -> &D {
         &self.destroy
     }
 
-    /// The device that it is on.
+    /// Returns the device that the object belongs to.
     pub fn gdma(&self) -> &Arc<Gdma> {
         &self.gdma
     }
 
-    /// The memory, until the object is gone.
+    /// Returns the memory, or `None` after the object has been destroyed.
     #[inline]
     pub(crate) fn memory(&self) -> Option<&M> {
         self.memory.as_ref()
     }
 
-    /// Destroys the object and returns its memory. After an error both are still here.
+    /// Destroys the object and returns its memory, or `None` if it was destroyed before.
+    ///
+    /// # Errors
+    ///
+    /// The errors of [`Gdma::call`]. `self` then keeps the object and its memory. After one
+    /// `ETIMEDOUT`, every later call fails with `ETIMEDOUT` and sends no command.
     pub fn try_destroy(&mut self) -> Result<Option<M>> {
         if self.memory.is_some() {
             if self.in_doubt {
@@ -62,7 +69,9 @@ impl<D: Command, M: Send + 'static> FirmwareObject<D, M> {
         Ok(self.memory.take())
     }
 
-    /// Destroys the object and returns its memory, or else puts that in quarantine.
+    /// Destroys the object and returns its memory.
+    ///
+    /// If the destroy fails, this moves the memory to the quarantine and returns `None`.
     pub fn destroy(&mut self) -> Option<M> {
         self.try_destroy().unwrap_or_else(|_| {
             if let Some(memory) = self.memory.take().filter(|_| mem::needs_drop::<M>()) {
@@ -72,20 +81,27 @@ impl<D: Command, M: Send + 'static> FirmwareObject<D, M> {
         })
     }
 
-    /// Returns the memory of an object that firmware has made part of another.
+    /// Returns the memory without sending a destroy, because another object has taken this one
+    /// over.
     pub(crate) fn consumed(mut self) -> Option<M> {
         self.memory.take()
     }
 
-    /// Puts the memory in quarantine: firmware may have made the object part of another.
+    /// Moves the memory to the quarantine without sending a destroy.
+    ///
+    /// This is for a create that timed out, whose new object may have taken this one over.
     pub(crate) fn abandon(mut self) {
         self.in_doubt = true;
     }
 }
 
-/// An [`FirmwareObject`] of any kind.
+/// A [`FirmwareObject`] of any type.
 pub trait AnyFirmwareObject: Send + Sync {
-    /// Destroys the object and drops its memory. After an error both are still here.
+    /// Destroys the object and drops its memory.
+    ///
+    /// # Errors
+    ///
+    /// The errors of [`FirmwareObject::try_destroy`]. `self` then keeps the object and its memory.
     fn try_release(&mut self) -> Result;
 }
 

@@ -1,10 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory that the device may still be using, because firmware did not confirm a destroy or
-//! did not answer a create.
+//! The quarantine: memory that the device may still access by DMA.
 //!
-//! It is freed only when the device is known to have stopped. A reset is the usual cause, and
-//! ends after the auxiliary devices are gone, so what they leave behind stays with the module.
+//! Memory comes here when firmware does not confirm a destroy, or does not answer a create. It is
+//! freed only when the device is known to have stopped DMA.
+//!
+//! The usual cause is a reset of the PCI function, which finishes only after the auxiliary devices
+//! are removed. So a device that is removed passes its quarantine to the module.
 
 use crate::{replies::FUNCTIONS, Gdma};
 use core::{mem, ptr};
@@ -17,10 +19,10 @@ use kernel::{
     },
 };
 
-/// The memory of some objects. Dropping it leaks them, unless `may_free` is set.
+/// The quarantined memory of one device. Dropping this leaks the memory, unless `may_free` is set.
 pub(crate) struct Quarantine {
     held: KVVec<KBox<dyn Send>>,
-    /// How many objects' memory came here, including any for which `held` had no room.
+    /// The number of quarantined objects, including those leaked because `held` could not grow.
     count: usize,
     may_free: AtomicFlag,
 }
@@ -49,34 +51,45 @@ impl Drop for Quarantine {
     }
 }
 
-/// The quarantine of an auxiliary device that is gone. It is freed when mana.ko lets go of the PCI
-/// function, which ends its DMA.
+/// The quarantine of an auxiliary device that has been removed.
+///
+/// It is a devres resource of the PCI device. So it is freed when mana.ko unbinds from the PCI
+/// function, which stops all DMA.
 struct Leftover {
     quarantine: Devres<Quarantine>,
-    /// Whether mana.ko was about to tear the function down and set it up again, which ends its
-    /// DMA too.
+    /// Whether mana.ko was about to tear the function down and set it up again.
+    ///
+    /// Such a reset also stops all DMA, so the next probe may free the quarantine.
     ends_with_reset: bool,
 }
 
 global_lock! {
-    // SAFETY: `ModuleState::new` initialises it once, and `OPEN` keeps all else away until then.
+    // SAFETY: `ModuleState::new` initialises the lock exactly once. All users have a `ModuleState`
+    // or a `Gdma`, and `Gdma::new` fails until `OPEN` is set.
     unsafe(uninit) static LEFTOVERS: Mutex<KVec<Leftover>> = KVec::new();
 }
 
+/// Whether the [`ModuleState`] exists. It is set after the global locks are initialised.
 static OPEN: AtomicFlag = AtomicFlag::new(false);
 
-/// Keeps what outlasts a device: its quarantine, and the record of its late replies. A module
-/// makes it before it drives any.
+/// The state that outlives a device: its quarantine, and the record of its command timeouts.
+///
+/// A module must create this before it probes any device.
 pub struct ModuleState(());
 
 impl ModuleState {
-    /// There is only ever one.
+    /// Initialises the module's state.
+    ///
+    /// # Errors
+    ///
+    /// `EBUSY` if this function has been called before.
     pub fn new() -> Result<Self> {
         static TAKEN: AtomicFlag = AtomicFlag::new(false);
         if TAKEN.xchg(true, Full) {
             return Err(EBUSY);
         }
-        // SAFETY: `TAKEN` lets only one call get here.
+        // SAFETY: Only the first caller gets past `TAKEN`, so each lock is initialised once.
+        // Nothing uses the locks before `OPEN` is set.
         unsafe {
             LEFTOVERS.init();
             FUNCTIONS.init();
@@ -121,7 +134,7 @@ impl Gdma {
         }
     }
 
-    /// Hands the quarantine to the module, since the device is going.
+    /// Passes the quarantine to the module, because this device is being removed.
     pub(crate) fn leave_quarantine(&self) -> Result {
         let quarantine = mem::take(&mut *self.quarantine.lock());
         if quarantine.count == 0 || !ModuleState::exists() {
@@ -142,7 +155,7 @@ impl Gdma {
         Ok(())
     }
 
-    /// Frees what earlier devices of this function left, if it has been reset since.
+    /// Frees the quarantines of this PCI function's earlier devices, if it has been reset since.
     pub(crate) fn release_leftovers(&self) {
         if self.is_going_down() {
             return;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! DMA regions: page lists that firmware holds until a queue or a memory region consumes them.
+//! DMA regions: page lists that firmware holds until a queue or an MR takes them over.
 
 use crate::{memory::DmaMemory, object::FirmwareObject, Gdma};
 use kernel::{prelude::*, sync::Arc};
@@ -14,13 +14,21 @@ use mana_hw::{
 };
 use rdma::umem::Umem;
 
-/// A DMA region over the memory `M`.
+/// The owner of a DMA region in firmware, and of the host memory `M` that the region lists.
 pub struct DmaRegion<M: Send + 'static>(FirmwareObject<DestroyDmaRegion, M>);
 
 impl DmaRegion<Umem> {
-    /// Describes a program's memory in the largest of `page_sizes` that suits `iova`.
+    /// Creates a DMA region for pinned user memory.
     ///
-    /// The memory is taken only on success.
+    /// The region uses the largest of `page_sizes` that suits the memory and `iova`. This function
+    /// takes the memory out of `umem` only on success.
+    ///
+    /// # Errors
+    ///
+    /// - `EINVAL` if `umem` is `None`, if no page size suits it, or if it has too many pages.
+    /// - `ENOMEM` if the request cannot be allocated.
+    /// - `EPROTO` if firmware returns a null handle, or expects a different number of pages.
+    /// - The errors of [`Gdma::call`].
     pub fn from_umem(
         gdma: &Arc<Gdma>,
         umem: &mut Option<Umem>,
@@ -35,7 +43,14 @@ impl DmaRegion<Umem> {
 }
 
 impl DmaRegion<DmaMemory> {
-    /// Describes a ring of the kernel.
+    /// Creates a DMA region for the ring of a kernel queue. The region keeps a clone of `memory`.
+    ///
+    /// # Errors
+    ///
+    /// - `EINVAL` if `memory` was allocated for another PCI function.
+    /// - `ENOMEM` if the request cannot be allocated.
+    /// - `EPROTO` if firmware returns a null handle, or expects a different number of pages.
+    /// - The errors of [`Gdma::call`].
     pub fn from_dma_memory(gdma: &Arc<Gdma>, memory: &DmaMemory) -> Result<Self> {
         if !memory.is_mapped_for(gdma) {
             return Err(EINVAL);
@@ -81,16 +96,16 @@ impl Gdma {
     }
 }
 
-/// Sends a page list in as many messages as it takes.
+/// Sends a page list to firmware, split over as many requests as it needs.
 struct Builder<'a> {
     gdma: &'a Arc<Gdma>,
-    /// Room for one request.
+    /// The buffer for one request.
     words: KVec<u64>,
-    /// The region, as soon as firmware has named it.
+    /// The region's handle, once firmware has returned it.
     handle: Option<DmaRegionHandle>,
 }
 
-/// How many words of a request come before its page addresses.
+/// Returns the number of 64-bit words in a request before its page addresses.
 const fn prefix<C>() -> usize {
     size_of::<Message<RequestHeader, C>>() / 8
 }
@@ -142,7 +157,7 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    /// Sends the `command` for as many of `pages` as fit.
+    /// Sends one request with as many of `pages` as fit. `command` gets the number of those pages.
     fn send<C: Command>(
         &mut self,
         pages: &mut impl ExactSizeIterator<Item = u64>,
@@ -165,7 +180,7 @@ impl<'a> Builder<'a> {
         self.gdma.send::<C>(&header, request.as_bytes())
     }
 
-    /// Firmware must wait for more pages exactly when some are left.
+    /// Checks that firmware expects more pages if, and only if, some are left.
     fn check<C: Command>(&self, waits: bool, left: usize) -> Result {
         if waits != (left != 0) {
             return Err(self
@@ -175,7 +190,8 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    /// Hands `memory` to the region, or destroys that if `result` is an error.
+    /// Moves `memory` into the finished region. If `result` is an error, destroys the region
+    /// instead.
     fn finish<M: Send + 'static>(
         self,
         memory: &mut Option<M>,
@@ -183,7 +199,8 @@ impl<'a> Builder<'a> {
     ) -> Result<DmaRegion<M>> {
         let destroy = self.handle.map(|region| DestroyDmaRegion { region });
         if let (Err(_), Some(destroy)) = (result, destroy) {
-            // The error is logged. A region that no object has consumed gives no access.
+            // `execute` logs a failure. The memory needs no quarantine, because the device cannot
+            // access a region that no queue or MR has taken over.
             let _ = self.gdma.execute(&destroy);
         }
         result?;

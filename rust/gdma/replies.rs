@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Telling a command's own reply from the late reply to an earlier one.
+//! Detection of late replies after a command has timed out.
 //!
-//! mana.ko gives a reply to whichever caller waits. Until a command of the PCI function has timed
-//! out, that is the right caller, and the driver checks nothing. From then on it numbers its
-//! commands, and checks those fields of a reply that firmware was seen to echo at probe.
+//! mana.ko gives each reply to whichever caller is waiting. That is the right caller until a
+//! command of the PCI function times out, so until then the driver checks nothing. After a timeout,
+//! the driver gives each command an activity id. It then checks those fields of each reply that
+//! firmware was seen to echo at probe.
 
 use crate::Gdma;
 use kernel::{
@@ -21,39 +22,41 @@ use mana_hw::command::{
 };
 use zerocopy::FromZeros;
 
-/// The activity id of the commands that test the echo. Those of other commands are odd.
+/// The activity id of the queries that test what firmware echoes. All other activity ids are odd.
 const TEST_ACTIVITY: u32 = 0x5a5a_5a5a;
 
-/// What firmware echoes for the function's commands and for the RDMA device's, once that is known.
+/// The header fields that firmware echoes, for each recipient. `None` means not tested yet.
 #[derive(Default)]
 struct Echoes {
     function: Option<Echo>,
     rdma: Option<Echo>,
 }
 
-/// What the driver knows about the replies of one PCI function.
+/// The record of one PCI function's command timeouts.
 ///
-/// Both devices of the function share its channel, and a late reply can outlast either.
+/// Both auxiliary devices of the function share its command channel. A late reply can also arrive
+/// after either device has been removed. So this record belongs to the PCI function.
 #[pin_data]
 pub(crate) struct Replies {
-    /// The activity id of the latest command, which stays zero until one is not answered.
+    /// The next activity id. It is zero until a command times out.
     activity: Atomic<u32>,
-    /// Whether the latest command was not answered.
+    /// Whether the most recent command timed out.
     pub(crate) last_timed_out: AtomicFlag,
-    /// After a timeout, the lock also lets only one of the driver's commands be under way.
+    /// After a timeout, this lock also serialises the driver's commands.
     #[pin]
     echoes: Mutex<Echoes>,
 }
 
 struct Function {
-    /// The address of the PCI device.
+    /// The address of the PCI function's `struct device`.
     key: usize,
     users: u32,
     replies: Arc<Replies>,
 }
 
 global_lock! {
-    // SAFETY: `ModuleState::new` initialises it once, and `Gdma::new` fails until then.
+    // SAFETY: `ModuleState::new` initialises the lock exactly once. All other users run within or
+    // after `Gdma::new`, which fails until then.
     pub(crate) unsafe(uninit) static FUNCTIONS: Mutex<Functions> = Functions(KVec::new());
 }
 
@@ -67,7 +70,7 @@ impl Functions {
 }
 
 impl Replies {
-    /// The record of `function`. The caller gives it back with [`Self::release`].
+    /// Returns the record of `function`. The caller must later call [`Self::release`].
     pub(crate) fn acquire(function: &Device) -> Result<Arc<Self>> {
         let (key, functions) = (
             core::ptr::from_ref(function).addr(),
@@ -92,7 +95,8 @@ impl Replies {
         Ok(replies)
     }
 
-    /// Forgets a function with its last user, unless a late reply can still come.
+    /// Drops one user of the record. The last user removes it, unless a late reply can still
+    /// arrive.
     pub(crate) fn release(&self, channel_ends: bool) {
         FUNCTIONS.lock().0.retain(|known| {
             if !core::ptr::eq(&*known.replies, self) {
@@ -107,17 +111,17 @@ impl Replies {
         self.activity.load(Relaxed) != 0
     }
 
-    /// A new activity id. From now on [`Self::has_timed_out`] holds.
+    /// Returns a new activity id. From this call on, [`Self::has_timed_out`] returns true.
     #[cold]
     pub(crate) fn next_activity(&self) -> u32 {
-        // Odd ids never wrap around to zero.
+        // Use only odd ids, so that the counter never wraps around to zero.
         let _ = self.activity.cmpxchg(0, 1, Relaxed);
         self.activity.fetch_add(2, Relaxed)
     }
 }
 
 impl Gdma {
-    /// Sends a command without side effects, and takes whatever reply comes.
+    /// Sends a command that has no side effects, and accepts any reply, even a late one.
     fn query<C: Command>(&self, body: C) -> Result<(Echo, C::Reply)> {
         let mut header = self.header::<C>(size_of::<Message<RequestHeader, C>>());
         header.activity = TEST_ACTIVITY;
@@ -138,21 +142,23 @@ impl Gdma {
             }),
         };
         if known.is_none() && self.may_get_stale_reply() {
-            // The first reply may be a late one.
+            // The first reply may be a late one, so discard it.
             let _ = test(self);
         }
         Ok(*known.insert(known.map_or_else(|| test(self), Ok)?))
     }
 
-    /// Finds out what firmware echoes in the replies of `recipient`, before any reply can be late.
+    /// Tests which header fields firmware echoes in the replies of `recipient`.
+    ///
+    /// The driver calls this at probe, before a command can have timed out.
     pub fn learn_echo(&self, recipient: Recipient) {
-        // A failure is logged, and the first command that needs the answer asks again.
+        // A failure is logged. The first command that needs the result repeats the test.
         let _ = self.echo(&mut self.replies.echoes.lock(), recipient);
     }
 
-    /// Repeats a query until two replies in a row agree, and returns that reply.
+    /// Repeats a query until two consecutive replies are equal, and returns that reply.
     ///
-    /// A late reply would have gone to one of these queries.
+    /// If a late reply was pending, one of these queries has received it.
     fn drain_late_reply(&self) -> Option<Resources> {
         let ask = || Some(self.query(QueryResources {}).ok()?.1);
         let mut earlier = ask();
@@ -162,7 +168,9 @@ impl Gdma {
         })
     }
 
-    /// Sends a numbered command. The error is `ETIMEDOUT` if the reply may be another's.
+    /// Sends a command that has an activity id.
+    ///
+    /// Fails with `ETIMEDOUT` if the reply may belong to another command.
     #[cold]
     pub(crate) fn transfer_checked(
         &self,
@@ -175,7 +183,7 @@ impl Gdma {
         let echo = self.echo(&mut echoes, opcode.recipient).ok();
         let is_numbered = echo.is_some_and(|echo| echo.activity);
         let marker = (!is_numbered).then(|| self.drain_late_reply()).flatten();
-        // The command goes out even if its reply cannot be trusted: it may be what stops a QP.
+        // Send the command even if its reply cannot be trusted, because it may have to stop a QP.
         let sent = self.transfer(request, reply);
 
         let (answer, body) = ReplyHeader::read_from_prefix(reply).map_err(|_| EINVAL)?;

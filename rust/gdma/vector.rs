@@ -1,13 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A completion vector: one EQ, and the CQs that raise their events on it.
+//! Completion vectors. A vector is one EQ, and the CQs that raise their events on it.
 //!
-//! A busy EQ replaces completion events with a throttle event, which names no CQ. mana.ko counts
-//! that event, and calls the EQ's `child_cq` entries as if they had a completion. It skips a child
-//! that is not in the CQ table, and firmware owns all ids of that table.
+//! When an EQ is nearly full, the device replaces completion events with a throttle event, which
+//! names no CQ. mana.ko counts the throttle event, and calls the callbacks of the EQ's `child_cq`
+//! entries as if they had a completion. It skips a child that is not in the CQ table. The driver
+//! cannot add a dummy CQ to that table, because firmware allocates all of its ids.
 //!
-//! So one of the vector's own CQs serves as the child. A call that comes with a new count is a
-//! throttle event, and starts a sweep of all the vector's CQs.
+//! So one of the vector's real CQs is the EQ's child. If the EQ's throttle count has changed when a
+//! callback runs, the call is for a throttle event. The callback then queues a sweep: a work item
+//! that checks every CQ of the vector for lost events.
 
 use crate::{
     bindings,
@@ -29,21 +31,26 @@ use mana_hw::{
 };
 use rdma::work::{Work, WorkHandler, WorkQueue};
 
-/// The wait between sweeps starts at the first of these, and doubles up to the second.
+/// The delay between sweeps starts at `SOON_MS`, and doubles up to `LATER_MS`.
 const SOON_MS: Msecs = 1;
 const LATER_MS: Msecs = 32;
 
-/// Hears of the events of one CQ. Both methods run with interrupts off, and never together.
+/// The event handler of one CQ.
+///
+/// Both methods run under the same spinlock, with interrupts disabled.
 pub trait CqHandler: Send + 'static {
-    /// The device raised a completion event for the CQ.
+    /// Handles a completion event from the device.
     fn interrupt(&mut self);
 
-    /// The CQ may have missed an event. `throttled` says whether the EQ has had a throttle event
-    /// since the last sweep.
+    /// Checks whether the CQ has lost an event, and returns when to check again.
+    ///
+    /// `throttled` says whether the EQ has had a throttle event since the last sweep.
     fn sweep(&mut self, throttled: bool) -> Recheck;
 }
 
-/// A [`CqHandler`], as the CQ table holds it.
+/// The CQ table's callback for a CQ on a vector.
+///
+/// It passes completion events to the [`CqHandler`], and queues a sweep for a throttle event.
 pub struct VectorCallback {
     vector: CompletionVector,
     handler: Option<KBox<dyn CqHandler>>,
@@ -59,7 +66,8 @@ impl VectorCallback {
 impl CqCallback for VectorCallback {
     fn interrupt(&mut self) {
         let inner = &self.vector.0;
-        // mana.ko handles the events of an EQ one at a time, so only this CPU uses `throttles_at_interrupt`.
+        // mana.ko handles the events of an EQ one at a time, so no other CPU can be updating
+        // `throttles_at_interrupt`.
         let count = inner.eq.throttle_events();
         if count == inner.throttles_at_interrupt.load(Relaxed) {
             if let Some(handler) = &mut self.handler {
@@ -72,9 +80,12 @@ impl CqCallback for VectorCallback {
     }
 }
 
+/// The CQs of a vector, and the state of its sweeps.
+///
 /// # Invariants
 ///
-/// The EQ's first `child_cq` is the table entry of `child`, which is one of `cqs`, or else null.
+/// If `child` is `Some`, it is a key of `cqs`, and the EQ's `child_cq[0]` is that CQ's table entry.
+/// Otherwise `child_cq[0]` is null.
 struct AttachedCqs {
     cqs: RBTree<CqId, InstalledCq<VectorCallback>>,
     child: Option<CqId>,
@@ -87,7 +98,7 @@ struct AttachedCqs {
 struct VectorInner {
     #[pin]
     attached: Mutex<AttachedCqs>,
-    /// The EQ's count of throttle events at the last call of a handler.
+    /// The EQ's count of throttle events when a CQ's callback last ran.
     throttles_at_interrupt: Atomic<u64>,
     total: Arc<Atomic<u64>>,
     eq: CompletionEq,
@@ -95,14 +106,15 @@ struct VectorInner {
 }
 
 impl VectorInner {
-    /// Makes any CQ the EQ's child, or none if the vector has none.
+    /// Makes the first attached CQ the EQ's child, or clears the child if no CQ is attached.
     fn choose_child(&self, attached: &mut AttachedCqs) {
         let first = attached.cqs.iter().next();
         attached.child = first.map(|(&id, _)| id);
         let queue = first.map_or(core::ptr::null_mut(), |(_, installed)| installed.as_raw());
-        // SAFETY: The EQ is valid by the invariant of `CompletionEq`, and mana.ko has made no CQ on
-        // it. A table entry lasts for a grace period after its `InstalledCq`, and by the invariant
-        // of `AttachedCqs` it is no longer the child by then.
+        // SAFETY: By the invariant of `CompletionEq`, the EQ is valid and mana.ko does not write
+        // its `child_cq`. `queue` is null or an entry of `self.table`. The table frees its entries
+        // a grace period after the last `InstalledCq` is dropped. By the invariant of
+        // `AttachedCqs`, the entry is no longer the child by then.
         unsafe { bindings::mana_helper_eq_set_child(self.eq.as_raw(), queue) };
     }
 }
@@ -117,8 +129,8 @@ impl WorkHandler for VectorInner {
         let cqs = attached.cqs.values();
         let rechecks = cqs.filter_map(|cq| cq.with_handler(|cq| cq.sweep(new != 0)));
         attached.delay = match rechecks.max()? {
-            // The device may fold later completions into a throttle event, until mana.ko has rung
-            // the EQ's doorbell. This sweep may have come before that.
+            // Until mana.ko rings the EQ's doorbell, one throttle event may also stand for later
+            // completions. This sweep may have run before that doorbell, so sweep again.
             _ if new != 0 => SOON_MS,
             Recheck::Soon => SOON_MS,
             Recheck::Later => (2 * attached.delay).min(LATER_MS),
@@ -128,7 +140,7 @@ impl WorkHandler for VectorInner {
     }
 }
 
-/// A completion vector. Clones share it, and the last one releases the EQ.
+/// A completion vector. Clones refer to the same vector, and dropping the last releases the EQ.
 pub struct CompletionVector(Arc<Work<VectorInner>>);
 
 impl Clone for CompletionVector {
@@ -138,13 +150,20 @@ impl Clone for CompletionVector {
 }
 
 impl CompletionVector {
-    /// A vector that sweeps on `queue`, and adds its throttle events to `total`.
+    /// Creates a vector for `eq`.
+    ///
+    /// Its sweeps run on `queue`, and add the number of throttle events to `total`.
+    ///
+    /// # Errors
+    ///
+    /// `ENOMEM` if the allocation fails.
     pub fn new(
         eq: CompletionEq,
         table: Arc<CqTable>,
         queue: WorkQueue,
         total: Arc<Atomic<u64>>,
     ) -> Result<Self> {
+        // INVARIANT: By the invariant of `CompletionEq`, nothing has set the EQ's `child_cq`.
         let attached = AttachedCqs {
             cqs: RBTree::new(),
             child: None,
@@ -162,14 +181,16 @@ impl CompletionVector {
         Arc::pin_init(Work::new(queue, class, inner), GFP_KERNEL).map(Self)
     }
 
-    /// The EQ's name in commands.
+    /// Returns the EQ's id, for use in firmware commands.
     pub fn id(&self) -> EqId {
         self.0.eq.id()
     }
 
-    /// Sends the events of CQ `id` to `handler`, until the result is dropped.
+    /// Delivers the events of CQ `id` to `handler`, until the result is dropped.
     ///
-    /// The errors are those of [`CqTable::install`].
+    /// # Errors
+    ///
+    /// The errors of [`CqTable::install`].
     pub fn attach(&self, id: CqId, handler: Option<KBox<dyn CqHandler>>) -> Result<AttachedCq> {
         let (vector, node) = (self.clone(), RBTreeNodeReservation::new(GFP_KERNEL)?);
         let installed = self
@@ -188,14 +209,16 @@ impl CompletionVector {
     }
 }
 
-/// A CQ's place in a vector. Once it is dropped the handler is not running, and will not.
+/// A CQ's registration with a [`CompletionVector`].
+///
+/// Dropping it waits for a running handler, and the handler is not called again.
 pub struct AttachedCq {
     vector: CompletionVector,
     id: CqId,
 }
 
 impl AttachedCq {
-    /// The CQ that it is for.
+    /// Returns the CQ's id.
     pub fn id(&self) -> CqId {
         self.id
     }
@@ -208,10 +231,12 @@ impl Drop for AttachedCq {
         let installed = attached.cqs.remove_node(&self.id);
         if attached.child == Some(self.id) {
             inner.choose_child(&mut attached);
-            // mana.ko may be about to call the old child, which will be vacant by then.
+            // mana.ko may be about to deliver a throttle event to the old child, whose entry will
+            // be vacant by then. Queue a sweep so that the event is not lost.
             attached.child.inspect(|_| inner.run_after(SOON_MS));
         }
-        // The table's lock is held across allocations, which a sweep must not wait for.
+        // Unlock first. Dropping `installed` takes the table's mutex, which is held across
+        // allocations, and a sweep must not wait for those.
         drop(attached);
         drop(installed);
     }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Ethernet ports in the hands of a program.
+//! Ethernet ports (vports) that user space drives through raw packet QPs.
 
 use crate::{bindings, eq::CompletionEq, Gdma};
 use kernel::{error::to_result, prelude::*, sync::Arc};
@@ -9,28 +9,37 @@ use mana_hw::{
     id::{DoorbellPage, VportHandle},
 };
 
-/// A port with its event queues, taken from the Ethernet driver.
+/// Exclusive use of an Ethernet port and its EQs. The Ethernet driver cannot use the port
+/// meanwhile.
 ///
 /// # Invariants
 ///
-/// `raw` is a port of `_gdma`. It is configured for us and has its event queues, so mana.ko leaves
-/// it alone.
+/// - `raw` is a port of `_gdma`, which keeps it valid.
+/// - `mana_cfg_vport` and `mana_create_eq` have succeeded for the port, and `self` must undo both.
+///   Until then, mana.ko does not reconfigure the port or change its EQs.
 pub struct Vport {
     raw: *mut bindings::mana_port_context,
     _gdma: Arc<Gdma>,
 }
 
-// SAFETY: mana.ko's functions may be called from any thread.
+// SAFETY: Any thread may call `mana_destroy_eq` and `mana_uncfg_vport`.
 unsafe impl Send for Vport {}
 
-// SAFETY: A shared reference only reads fields that do not change while the port is ours.
+// SAFETY: A shared reference only reads fields of the port. By the type invariant, mana.ko does not
+// change them.
 unsafe impl Sync for Vport {}
 
 impl Vport {
-    /// Takes `port`, counting from 1, for one protection domain and doorbell page. Returns it with
-    /// its EQs, each of which keeps it taken.
+    /// Claims `port` for one PD and one doorbell page. Ports count from 1.
     ///
-    /// The error is `EBUSY` while the port's netdev is up, or another domain has it.
+    /// Returns the port and its EQs. The port stays claimed until the EQs are dropped too.
+    ///
+    /// # Errors
+    ///
+    /// - `EINVAL` if there is no such port.
+    /// - `EBUSY` if the port's netdev is up, or if another PD has claimed the port.
+    /// - `ENOMEM` if an allocation fails.
+    /// - The other errors of `mana_cfg_vport` and `mana_create_eq`.
     pub fn new(
         gdma: &Arc<Gdma>,
         port: u32,
@@ -38,8 +47,8 @@ impl Vport {
         doorbell: DoorbellPage,
     ) -> Result<(Arc<Self>, impl Iterator<Item = CompletionEq>)> {
         let netdev = gdma.netdev(port).ok_or(EINVAL)?;
-        // SAFETY: The netdev is one of mana.ko's. Once the port is configured for us, nothing else
-        // has event queues on it.
+        // SAFETY: By the invariant of `Gdma`, `netdev` is a valid netdev of mana.ko, so its private
+        // data is a port. After `mana_cfg_vport` succeeds, no one else has EQs on the port.
         let raw = unsafe {
             let raw = bindings::mana_helper_port(netdev.as_raw());
             to_result(bindings::mana_cfg_vport(raw, pd, doorbell.0, true))?;
@@ -47,7 +56,7 @@ impl Vport {
                 .inspect_err(|_| bindings::mana_uncfg_vport(raw))?;
             raw
         };
-        // INVARIANT: Both calls succeeded.
+        // INVARIANT: `raw` is a port of `gdma`, and both calls succeeded.
         let this = Self {
             raw,
             _gdma: gdma.clone(),
@@ -55,8 +64,9 @@ impl Vport {
         let this = Arc::new(this, GFP_KERNEL)?;
         let owner = this.clone();
         let eqs = (0..).map_while(move |index| {
-            // SAFETY: By the type invariant `owner` keeps the port's EQs, on which mana.ko makes no
-            // CQ. Each index comes once.
+            // SAFETY: By the type invariant, `owner` keeps the port and its EQs valid, and mana.ko
+            // creates no CQ on them. The helper checks `index`. Each index occurs once, so each EQ
+            // gets one `CompletionEq`.
             unsafe {
                 let eq = bindings::mana_helper_vport_eq(owner.raw, index);
                 (!eq.is_null()).then(|| CompletionEq::from_raw(eq, owner.clone()))
@@ -65,22 +75,23 @@ impl Vport {
         Ok((this, eqs))
     }
 
-    /// Its name in commands.
+    /// Returns the port's firmware handle.
     pub fn handle(&self) -> VportHandle {
-        // SAFETY: By the type invariant.
+        // SAFETY: By the type invariant, `raw` is a valid port.
         VportHandle(unsafe { bindings::mana_helper_vport_handle(self.raw) })
     }
 
-    /// Its name in send WQEs.
+    /// Returns the port's `tx_vp_offset`, which identifies it in send WQEs.
     pub fn offset(&self) -> u32 {
-        // SAFETY: By the type invariant.
+        // SAFETY: By the type invariant, `raw` is a valid port.
         unsafe { bindings::mana_helper_vport_offset(self.raw) }
     }
 }
 
 impl Drop for Vport {
     fn drop(&mut self) {
-        // SAFETY: Both are ours to undo by the type invariant.
+        // SAFETY: By the type invariant, `raw` is valid, and `self` must undo `mana_create_eq` and
+        // `mana_cfg_vport`.
         unsafe {
             bindings::mana_destroy_eq(self.raw);
             bindings::mana_uncfg_vport(self.raw);
@@ -88,10 +99,10 @@ impl Drop for Vport {
     }
 }
 
-/// The random hash key that this machine's netdevs share.
+/// Returns the random RSS key that all netdevs of this machine share.
 pub fn default_hash_key() -> [u8; HASH_KEY_SIZE] {
     let mut key = [0; HASH_KEY_SIZE];
-    // SAFETY: The length is that of the buffer.
+    // SAFETY: `key` is valid for writes of `key.len()` bytes.
     unsafe { bindings::netdev_rss_key_fill(key.as_mut_ptr().cast(), key.len()) };
     key
 }
