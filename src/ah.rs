@@ -6,7 +6,7 @@ use crate::{device::Mana, port};
 use gdma::memory::DmaAddressVector;
 use kernel::{alloc::Flags, prelude::*};
 use mana_hw::address::AddressVector;
-use rdma::ah::{self, Route};
+use rdma::verbs::ah::{self, Route};
 
 pub(crate) struct Ah {
     pub(crate) route: DmaAddressVector,

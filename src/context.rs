@@ -7,8 +7,8 @@ use gdma::doorbell::UserDoorbells;
 use kernel::prelude::*;
 use mana_hw::{abi::ContextResponse, id::DoorbellPage, limits::Feature};
 use rdma::{
-    context::{self, IoPage},
-    udata::Udata,
+    uverbs::context::{self, IoPage},
+    uverbs::udata::Udata,
 };
 
 pub(crate) struct Context(UserDoorbells);

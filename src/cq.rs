@@ -30,11 +30,11 @@ use mana_hw::{
     limits::ring_size,
 };
 use rdma::{
-    cq::{self, Init},
-    detail::Detail,
-    udata::User,
-    umem::Umem,
-    wc::Completions,
+    datapath::wc::Completions,
+    restrack::DriverAttrs,
+    uverbs::udata::User,
+    uverbs::umem::Umem,
+    verbs::cq::{self, Init},
 };
 use user_cq::{EventedCq, Notifier};
 
@@ -216,7 +216,7 @@ impl cq::Operations<Mana> for Cq {
             .or(Err(EOPNOTSUPP))
     }
 
-    fn describe(&self, detail: &mut Detail) -> Result {
+    fn describe(&self, detail: &mut DriverAttrs) -> Result {
         match &self.kind {
             Kind::Program { listener, .. } => detail.put(c"cq_id", listener.id().0),
             Kind::Kernel {

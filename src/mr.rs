@@ -12,10 +12,10 @@ use mana_hw::{
     wqe::Sge,
 };
 use rdma::{
+    datapath::wr::Registration,
     device::Device,
-    mr::{self, Access, Keys, Source, WindowType},
-    umem::Umem,
-    wr::Registration,
+    uverbs::umem::Umem,
+    verbs::mr::{self, Access, Keys, Source, WindowType},
 };
 
 /// The rights that `access` stands for, if the device has them all.

@@ -13,7 +13,7 @@ use mana_hw::{
     command::memory::{CreatePd, DestroyPd},
     id::PdHandle,
 };
-use rdma::{pd, udata::User};
+use rdma::{uverbs::udata::User, verbs::pd};
 
 pub(crate) struct Pd {
     /// On the Ethernet device, the port that the domain's QPs share.

@@ -14,7 +14,7 @@ use mana_hw::{
     limits::{Feature, MAX_MESSAGE},
 };
 use rdma::{
-    net::NetDevice,
+    netdev::NetDevice,
     port::{self, Gid, Protocol},
 };
 
@@ -28,7 +28,7 @@ fn address(gid: Gid) -> IpAddress {
 }
 
 /// The device's form of `route`. A connection has a local and a remote QP number.
-pub(crate) fn route(route: &rdma::ah::Route, connection: Option<(u32, u32)>) -> Route {
+pub(crate) fn route(route: &rdma::verbs::ah::Route, connection: Option<(u32, u32)>) -> Route {
     Route {
         source: address(route.source),
         destination: route.attributes.dgid,

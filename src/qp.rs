@@ -26,10 +26,10 @@ use kernel::{
 use kernel_qp::KernelQp;
 use program_qp::ProgramQp;
 use rdma::{
-    detail::Detail,
-    qp::{self, Attributes, Change, Init, Kind, State},
-    udata::User,
-    wr::{Receives, Sends},
+    datapath::wr::{Receives, Sends},
+    restrack::DriverAttrs,
+    uverbs::udata::User,
+    verbs::qp::{self, Attributes, Change, Init, Kind, State},
 };
 
 enum Body {
@@ -162,7 +162,7 @@ impl qp::Operations<Mana> for Qp {
         }
     }
 
-    fn describe(&self, detail: &mut Detail) -> Result {
+    fn describe(&self, detail: &mut DriverAttrs) -> Result {
         match &self.body {
             Body::Kernel(qp) | Body::Gsi(qp, _) => qp.describe(detail),
             Body::Program(qp) => qp.engine.describe(detail),

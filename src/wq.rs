@@ -9,7 +9,7 @@ use kernel::{
     sync::{new_mutex, Arc, Mutex},
 };
 use mana_hw::abi::WqRequest;
-use rdma::{device::Device, mr::Access, udata::User, umem::Umem, wq};
+use rdma::{device::Device, uverbs::udata::User, uverbs::umem::Umem, verbs::mr::Access, verbs::wq};
 
 pub(crate) fn pin_ring(device: &Device<Mana>, address: u64, size: u32) -> Result<Umem> {
     device.pin(address, size.into(), Access::LOCAL_WRITE)

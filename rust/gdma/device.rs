@@ -19,7 +19,7 @@ use kernel::{
     },
 };
 use mana_hw::{id::DoorbellPage, status::VendorError};
-use rdma::net::NetDevice;
+use rdma::netdev::NetDevice;
 
 /// Signals that a [`Gdma`] has been dropped.
 #[pin_data]

@@ -9,7 +9,7 @@ use mana_hw::{
     id::DoorbellPage,
     ring::{Doorbells, Register},
 };
-use rdma::context::IoPage;
+use rdma::uverbs::context::IoPage;
 
 impl Gdma {
     /// Returns the offset of `page` from the first doorbell page, if all of it is within BAR 0.

@@ -12,7 +12,7 @@ use mana_hw::{
     id::DmaRegionHandle,
     PAGE_SIZE,
 };
-use rdma::umem::Umem;
+use rdma::uverbs::umem::Umem;
 
 /// The owner of a DMA region in firmware, and of the host memory `M` that the region lists.
 pub struct DmaRegion<M: Send + 'static>(FirmwareObject<DestroyDmaRegion, M>);

@@ -3,10 +3,17 @@
 //! RDMA devices and their registration.
 
 use crate::{
-    ah, bindings, c_enum, context, counters, cq, mr,
-    net::Follower,
+    bindings, c_enum, counters,
+    netdev::NetdevNotifier,
     object::{errno, no_udata, Object},
-    pd, port, qp, wq,
+    port,
+    uverbs::context,
+    verbs::ah,
+    verbs::cq,
+    verbs::mr,
+    verbs::pd,
+    verbs::qp,
+    verbs::wq,
 };
 use core::{marker::PhantomData, ops::Deref, ptr::NonNull};
 use kernel::{device::Bound, error::to_result, prelude::*, str::CString, types::Opaque};
@@ -168,7 +175,7 @@ impl<P> Drop for Allocation<P> {
 ///
 /// `allocation` is registered, with the callbacks for `P`.
 pub struct Registration<'bound, P: Provider> {
-    follower: Option<Pin<KBox<Follower<P>>>>,
+    follower: Option<Pin<KBox<NetdevNotifier<P>>>>,
     allocation: Allocation<P>,
     _parent: PhantomData<&'bound ()>,
 }
@@ -220,7 +227,7 @@ impl<'bound, P: Provider> Registration<'bound, P> {
         }
 
         // SAFETY: The follower is dropped before `allocation`, here and in `Self`.
-        let follower = Some(unsafe { Follower::new(device) }?);
+        let follower = Some(unsafe { NetdevNotifier::new(device) }?);
         // SAFETY: The device is set up, and the name formats one number.
         to_result(unsafe { bindings::ib_register_device(raw, name.as_char_ptr(), parent) })?;
         // INVARIANT: It was just registered.

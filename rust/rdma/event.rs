@@ -45,9 +45,9 @@ impl<C> Gate<C> {
 }
 
 /// Owns a [`Gate`], and closes it when it is dropped.
-pub(crate) struct Keeper<C>(pub(crate) Gate<C>);
+pub(crate) struct EventGate<C>(pub(crate) Gate<C>);
 
-impl<C> Keeper<C> {
+impl<C> EventGate<C> {
     /// A closed gate.
     pub(crate) fn new() -> Result<Self> {
         let target = new_spinlock_irq!(Target(None));
@@ -66,7 +66,7 @@ impl<C> Keeper<C> {
     }
 }
 
-impl<C> Drop for Keeper<C> {
+impl<C> Drop for EventGate<C> {
     fn drop(&mut self) {
         self.0.close();
     }
@@ -130,14 +130,14 @@ impl QpEvents {
 
 /// The provider's data for an object that has handlers. They are shut off before it is dropped.
 #[pin_data]
-pub(crate) struct Guarded<C, T> {
-    pub(crate) keeper: Keeper<C>,
+pub(crate) struct WithEvents<C, T> {
+    pub(crate) keeper: EventGate<C>,
     #[pin]
     pub(crate) data: T,
 }
 
-impl<C, T> Guarded<C, T> {
-    pub(crate) fn new(keeper: Keeper<C>, data: impl PinInit<T>) -> impl PinInit<Self> {
+impl<C, T> WithEvents<C, T> {
+    pub(crate) fn new(keeper: EventGate<C>, data: impl PinInit<T>) -> impl PinInit<Self> {
         pin_init!(Self { keeper, data <- data })
     }
 }

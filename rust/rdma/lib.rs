@@ -18,31 +18,31 @@
 //!
 //! | Object | Trait | Who has one |
 //! |---|---|---|
-//! | User context | [`context::Operations`] | Programs |
-//! | Protection domain | [`pd::Operations`] | Both |
-//! | Memory region | [`mr::Operations`] | Both |
-//! | Memory window | [`mr::WindowOperations`] | Programs |
-//! | Device memory | [`mr::DeviceMemoryOperations`] | Programs |
-//! | Completion queue | [`cq::Operations`] | Both |
-//! | Queue pair | [`qp::Operations`] | Both |
-//! | Receive work queue | [`wq::Operations`] | Programs |
-//! | Address handle | [`ah::Operations`] | The kernel |
+//! | User context | [`uverbs::context::Operations`] | Programs |
+//! | Protection domain | [`verbs::pd::Operations`] | Both |
+//! | Memory region | [`verbs::mr::Operations`] | Both |
+//! | Memory window | [`verbs::mr::WindowOperations`] | Programs |
+//! | Device memory | [`verbs::mr::DeviceMemoryOperations`] | Programs |
+//! | Completion queue | [`verbs::cq::Operations`] | Both |
+//! | Queue pair | [`verbs::qp::Operations`] | Both |
+//! | Receive work queue | [`verbs::wq::Operations`] | Programs |
+//! | Address handle | [`verbs::ah::Operations`] | The kernel |
 //!
 //! `new` is the create verb. Where it returns an initialiser, it does all that can fail first, so
 //! unwinding is dropping its locals. `Drop` is the destroy verb, and cannot fail. A constructor
 //! only borrows the device and the other objects that it is given, and clones what it must keep.
 //!
-//! A verb of a program gets a [`udata::User`], which has that program's context, its request, and
+//! A verb of a program gets a [`uverbs::udata::User`], which has that program's context, its request, and
 //! the way to [pin](device::Device::pin) its memory. A verb of the kernel gets `None`.
 //!
 //! # The kernel's data path
 //!
-//! Posting walks the consumer's list with [`wr::Sends`] or [`wr::Receives`], and polling fills its
-//! array through [`wc::Completions`]. Neither copies nor allocates. Programs do both without the
+//! Posting walks the consumer's list with [`datapath::wr::Sends`] or [`datapath::wr::Receives`], and polling fills its
+//! array through [`datapath::wc::Completions`]. Neither copies nor allocates. Programs do both without the
 //! provider.
 //!
 //! [`event::CqEvents`] and [`event::QpEvents`] call a consumer's handlers. A verb must not use
-//! them, since its caller may hold a lock that the handler takes. An [`alarm::Alarm`] or a
+//! them, since its caller may hold a lock that the handler takes. An [`timer::Timer`] or a
 //! [`work::Work`] can instead. Events are dropped until the object's `new` has succeeded.
 //!
 //! # Context
@@ -59,7 +59,7 @@
 //!   Each request completes at most once, under the id that it was posted with, and none after its
 //!   queue pair is dropped. The length of a receive is within its buffer. Checking that here would
 //!   double the provider's own bookkeeping for every request.
-//! - **DMA.** A [`umem::Umem`] unpins its pages when it is dropped, so it must be kept for as long
+//! - **DMA.** A [`uverbs::umem::Umem`] unpins its pages when it is dropped, so it must be kept for as long
 //!   as the device can reach them.
 //! - **Context.** A method that says that it must not sleep is called under spinlocks, or from
 //!   interrupts.
@@ -74,26 +74,18 @@
 #![doc = include_str!("docs/example.rs")]
 //! ```
 
-pub mod ah;
-pub mod alarm;
-pub mod context;
 pub mod counters;
-pub mod cq;
-pub mod detail;
+pub mod datapath;
 pub mod device;
 pub mod event;
-pub mod mr;
-pub mod net;
+pub mod netdev;
 mod object;
-pub mod pd;
 pub mod port;
-pub mod qp;
-pub mod udata;
-pub mod umem;
-pub mod wc;
+pub mod restrack;
+pub mod timer;
+pub mod uverbs;
+pub mod verbs;
 pub mod work;
-pub mod wq;
-pub mod wr;
 
 use rdma_bindings as bindings;
 

@@ -5,7 +5,7 @@
 use crate::{
     bindings, c_enum,
     device::{Device, Provider},
-    net::NetDevice,
+    netdev::NetDevice,
     object::errno,
 };
 use kernel::{error::from_result, prelude::*};

@@ -26,9 +26,9 @@ use mana_hw::{
     wakeup::Recheck,
 };
 use rdma::{
-    alarm::{Alarm, Sleeper},
+    datapath::wc::Completions,
     event::CqEvents,
-    wc::Completions,
+    timer::{Timer, TimerHandler},
 };
 
 struct State {
@@ -109,8 +109,8 @@ impl Shared {
     }
 }
 
-impl Sleeper for Shared {
-    fn wake(&self) {
+impl TimerHandler for Shared {
+    fn expire(&self) {
         let mut state = self.state.lock();
         state.holding = false;
         self.notify(state);
@@ -118,7 +118,7 @@ impl Sleeper for Shared {
 }
 
 #[derive(Clone)]
-pub(crate) struct KernelCq(Arc<Alarm<Shared>>);
+pub(crate) struct KernelCq(Arc<Timer<Shared>>);
 
 impl CqHandler for KernelCq {
     fn interrupt(&mut self) {
@@ -162,7 +162,7 @@ impl KernelCq {
             has_backlog: AtomicFlag::new(false),
             events,
         });
-        Arc::pin_init(Alarm::new(shared), GFP_KERNEL).map(Self)
+        Arc::pin_init(Timer::new(shared), GFP_KERNEL).map(Self)
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
@@ -227,7 +227,7 @@ impl KernelCq {
         state.ring.skip_to_producer(&state.doorbells);
         state.qps.values().for_each(|(qp, _)| qp.fault());
         state.owes_error = true;
-        self.0.set(Delta::ZERO);
+        self.0.start(Delta::ZERO);
     }
 
     pub(super) fn arm(&self) -> bool {
@@ -236,15 +236,15 @@ impl KernelCq {
         state.armed = true;
         let has_backlog = self.0.has_backlog.load(Relaxed);
         if has_backlog {
-            self.0.set(Delta::ZERO);
+            self.0.start(Delta::ZERO);
         } else if !state.holding {
             match state.moderation.hold() {
                 Some(period_us) => {
                     state.holding = true;
-                    self.0.set(Delta::from_micros(period_us.into()));
+                    self.0.start(Delta::from_micros(period_us.into()));
                     // A QP that just fell due must not wait for the period.
                     if self.0.has_backlog.load(Relaxed) {
-                        self.0.set(Delta::ZERO);
+                        self.0.start(Delta::ZERO);
                     }
                 }
                 None => state.ring.arm(&state.doorbells),
@@ -257,7 +257,7 @@ impl KernelCq {
         let mut state = self.0.state.lock();
         state.moderation = Moderation::new(count, period_us);
         if state.holding {
-            self.0.set(Delta::ZERO);
+            self.0.start(Delta::ZERO);
         }
     }
 
@@ -271,7 +271,7 @@ impl KernelCq {
         if let Some(node) = backlog.idle.remove_node(&qp.key()) {
             backlog.due.insert(node);
             self.0.has_backlog.store(true, Relaxed);
-            self.0.set(Delta::ZERO);
+            self.0.start(Delta::ZERO);
         }
     }
 

@@ -14,9 +14,9 @@ use mana_hw::{
     wakeup::{Recheck, Wakeups},
 };
 use rdma::{
-    cq::Init,
     event::CqEvents,
-    umem::{Reader, Umem},
+    uverbs::umem::{Reader, Umem},
+    verbs::cq::Init,
 };
 
 /// A user CQ that has a completion channel.

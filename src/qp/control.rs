@@ -13,7 +13,7 @@ use kernel::{
     time::Msecs,
 };
 use mana_hw::command::queue::ModifyQp;
-use rdma::{event::QpEvents, qp::State, work::WorkHandler};
+use rdma::{event::QpEvents, verbs::qp::State, work::WorkHandler};
 
 /// A QP in firmware. Dropping it takes the QP out of the table before firmware can reuse its ids.
 pub(super) struct FirmwareQp {

@@ -17,10 +17,10 @@ use mana_hw::{
     wqe,
 };
 use rdma::{
-    detail::Detail,
     event::QpEvents,
     port::Operations as _,
-    qp::{Attributes, Capacity, Change, Init, Kind, State},
+    restrack::DriverAttrs,
+    verbs::qp::{Attributes, Capacity, Change, Init, Kind, State},
 };
 
 /// A QP's name in commands.
@@ -201,7 +201,7 @@ impl EngineQp {
         Ok(command)
     }
 
-    pub(super) fn describe(&self, detail: &mut Detail) -> Result {
+    pub(super) fn describe(&self, detail: &mut DriverAttrs) -> Result {
         detail.put(c"sq_id", self.ids.send.0)?;
         detail.put(c"rq_id", self.ids.receive.0)
     }

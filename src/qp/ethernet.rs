@@ -26,7 +26,8 @@ use mana_hw::{
     id::{CqId, QueueId},
 };
 use rdma::{
-    detail::Detail, qp::Init, udata::User, umem::Umem, work::WorkQueue as SweepQueue, wq::Table,
+    restrack::DriverAttrs, uverbs::udata::User, uverbs::umem::Umem, verbs::qp::Init,
+    verbs::wq::Table, work::WorkQueue as SweepQueue,
 };
 
 struct Claim {
@@ -228,7 +229,7 @@ impl RawQp {
         self.port.port
     }
 
-    pub(super) fn describe(&self, detail: &mut Detail) -> Result {
+    pub(super) fn describe(&self, detail: &mut DriverAttrs) -> Result {
         detail.put(c"sq_id", self.queue.id.0)?;
         detail.put(c"cq_id", self.queue.cq_id.0)
     }
@@ -308,7 +309,7 @@ impl RssQp {
         self.port.port
     }
 
-    pub(super) fn describe(&self, detail: &mut Detail) -> Result {
+    pub(super) fn describe(&self, detail: &mut DriverAttrs) -> Result {
         detail.put(c"work_queues", self.queues.len() as u32)
     }
 }

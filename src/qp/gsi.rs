@@ -23,8 +23,8 @@ use mana_hw::{
     queues::{PostError, Sender},
 };
 use rdma::{
-    qp::State,
-    wr::{Receives, Sends},
+    datapath::wr::{Receives, Sends},
+    verbs::qp::State,
 };
 
 /// The least time between two restarts. It doubles after each that fails, up to the second value.

@@ -24,10 +24,10 @@ use mana_hw::{
     ring::WorkRing,
 };
 use rdma::{
-    detail::Detail,
     event::QpEvents,
     port::Operations as _,
-    qp::{Attributes, Capacity, Change, Init, Kind, State},
+    restrack::DriverAttrs,
+    verbs::qp::{Attributes, Capacity, Change, Init, Kind, State},
 };
 
 /// The number of every port's GSI QP in the verbs. Its queue ids may be others.
@@ -291,7 +291,7 @@ impl KernelQp {
         Ok(())
     }
 
-    pub(super) fn describe(&self, detail: &mut Detail) -> Result {
+    pub(super) fn describe(&self, detail: &mut DriverAttrs) -> Result {
         if let Some(Ok(engine)) = self
             .queues
             .control

@@ -13,8 +13,8 @@ use mana_hw::{
     id::QueueId,
 };
 use rdma::{
-    qp::{Attributes, Change, Init, Kind, State},
-    udata::User,
+    uverbs::udata::User,
+    verbs::qp::{Attributes, Change, Init, Kind, State},
 };
 
 pub(super) struct ProgramQp {

@@ -25,11 +25,11 @@ use mana_hw::{
     wqe::{Sge, Sges},
 };
 use rdma::{
-    detail::Detail,
-    qp::Init,
-    wc::{self, Completions, QpToken},
+    datapath::wc::{self, Completions, QpToken},
+    datapath::wr::{self, Operation, Receives, Sends},
+    restrack::DriverAttrs,
+    verbs::qp::Init,
     work::Work,
-    wr::{self, Operation, Receives, Sends},
 };
 
 /// The surroundings that the kernel gives to work queues.
@@ -308,7 +308,7 @@ impl Queues {
         done
     }
 
-    pub(super) fn describe(&self, detail: &mut Detail) -> Result {
+    pub(super) fn describe(&self, detail: &mut DriverAttrs) -> Result {
         let positions = self.work.lock().positions();
         detail.put(c"sq_posted", positions.send.0)?;
         detail.put(c"sq_retired", positions.send.1)?;

@@ -16,23 +16,23 @@ use kernel::{
     time::Delta,
 };
 use rdma::{
-    ah::{self, Route},
-    alarm::{Alarm, Sleeper},
-    context::{self, IoPage},
     counters::{self, Name, Scope},
-    cq,
-    detail::Detail,
+    datapath::wc::{Completions, Opcode, QpToken, Status},
+    datapath::wr::{Receives, Sends},
     device::{Attributes, Config, Device, DriverId, Provider, Registration},
     event::CqEvents,
-    mr::{self, Access, Keys, Source, WindowType},
-    net::NetDevice,
-    pd,
+    netdev::NetDevice,
     port::{self, Gid, Protocol},
-    qp::{self, Change, Kind},
-    udata::{Udata, User},
-    wc::{Completions, Opcode, QpToken, Status},
-    wq,
-    wr::{Receives, Sends},
+    restrack::DriverAttrs,
+    timer::{Timer, TimerHandler},
+    uverbs::context::{self, IoPage},
+    uverbs::udata::{Udata, User},
+    verbs::ah::{self, Route},
+    verbs::cq,
+    verbs::mr::{self, Access, Keys, Source, WindowType},
+    verbs::pd,
+    verbs::qp::{self, Change, Kind},
+    verbs::wq,
 };
 
 const MAX_CQE: u32 = 1024;
@@ -179,15 +179,15 @@ struct Queue {
 }
 
 // A handler may post, so the timer calls it rather than the verb that completed a request.
-impl Sleeper for Queue {
-    fn wake(&self) {
+impl TimerHandler for Queue {
+    fn expire(&self) {
         self.events.completion();
     }
 }
 
 /// A completion queue. Its queue pairs hold clones.
 #[derive(Clone)]
-pub struct Cq(Arc<Alarm<Queue>>);
+pub struct Cq(Arc<Timer<Queue>>);
 
 impl cq::Operations<Example> for Cq {
     fn new(
@@ -203,7 +203,7 @@ impl cq::Operations<Example> for Cq {
             ring <- new_spinlock_irq!(Ring { entries, armed: false }),
             events: init.events,
         });
-        Arc::pin_init(Alarm::new(queue), GFP_KERNEL).map(Self)
+        Arc::pin_init(Timer::new(queue), GFP_KERNEL).map(Self)
     }
 
     fn entries(&self) -> u32 {
@@ -228,7 +228,7 @@ impl cq::Operations<Example> for Cq {
         Err(EOPNOTSUPP)
     }
 
-    fn describe(&self, detail: &mut Detail) -> Result {
+    fn describe(&self, detail: &mut DriverAttrs) -> Result {
         let waiting = self.0.ring.lock().entries.len();
         detail.put(c"waiting", waiting.try_into()?)
     }
@@ -253,7 +253,7 @@ impl Outlet {
             .push_within_capacity(entry)
             .map_err(|_| ENOMEM)?;
         if mem::take(&mut ring.armed) {
-            self.cq.0.set(Delta::ZERO);
+            self.cq.0.start(Delta::ZERO);
         }
         Ok(())
     }
@@ -325,7 +325,7 @@ impl qp::Operations<Example> for Qp {
         list.try_for_each(|id, _| self.receive.complete(id))
     }
 
-    fn describe(&self, _: &mut Detail) -> Result {
+    fn describe(&self, _: &mut DriverAttrs) -> Result {
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use crate::{
     bindings,
     device::{Device, Provider},
     object::{errno, Object},
-    udata::User,
+    uverbs::udata::User,
 };
 use kernel::prelude::*;
 

@@ -4,9 +4,9 @@
 
 use super::Kind;
 use crate::{
-    ah::{self, Route},
     bindings, c_enum,
     port::Mtu,
+    verbs::ah::{self, Route},
 };
 use kernel::prelude::*;
 
@@ -115,7 +115,7 @@ attributes! {
     dest_qp_num: u32 = dest_qp_num, IB_QP_DEST_QPN;
     /// The most to send, in kbit/s.
     rate_limit: u32 = rate_limit, IB_QP_RATE_LIMIT;
-    /// What the peer may do, as the bits of [`crate::mr::Access`].
+    /// What the peer may do, as the bits of [`crate::verbs::mr::Access`].
     access: i32 = qp_access_flags, IB_QP_ACCESS_FLAGS;
     /// The partition. There is only number 0.
     pkey_index: u8 = pkey_index, IB_QP_PKEY_INDEX;

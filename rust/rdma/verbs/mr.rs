@@ -6,7 +6,8 @@ use crate::{
     bindings, c_enum,
     device::{Attributes, Config, Device, Provider},
     object::{errno, no_udata, pointer, Object},
-    pd, udata,
+    uverbs::udata,
+    verbs::pd,
 };
 use core::ops::BitOr;
 use kernel::{

@@ -3,11 +3,12 @@
 //! Receive work queues, and the indirection tables that spread frames over them.
 
 use crate::{
-    bindings, cq,
+    bindings,
     device::Provider,
     object::{errno, no_udata, pointer, Object},
-    pd,
-    udata::User,
+    uverbs::udata::User,
+    verbs::cq,
+    verbs::pd,
 };
 use core::{marker::PhantomData, slice};
 use kernel::prelude::*;

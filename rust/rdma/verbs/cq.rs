@@ -4,12 +4,12 @@
 
 use crate::{
     bindings,
-    detail::Detail,
+    datapath::wc::Completions,
     device::{Device, Provider},
-    event::{CqEvents, Guarded, Keeper},
+    event::{CqEvents, EventGate, WithEvents},
     object::{errno, Object},
-    udata::{self, User},
-    wc::Completions,
+    restrack::DriverAttrs,
+    uverbs::udata::{self, User},
 };
 use kernel::{error::from_result, prelude::*};
 
@@ -45,10 +45,10 @@ pub trait Operations<P: Provider>: Send + Sync + Sized {
     fn moderate(&self, count: u16, period_us: u16) -> Result;
 
     /// Adds what an operator may want to know.
-    fn describe(&self, detail: &mut Detail) -> Result;
+    fn describe(&self, detail: &mut DriverAttrs) -> Result;
 }
 
-type Cq<P> = Object<bindings::ib_cq, Guarded<bindings::ib_cq, <P as Provider>::Cq>>;
+type Cq<P> = Object<bindings::ib_cq, WithEvents<bindings::ib_cq, <P as Provider>::Cq>>;
 
 /// # Safety
 ///
@@ -88,7 +88,7 @@ unsafe extern "C" fn create_cq<P: Provider>(
         }
         // Some consumers in the kernel count vectors on without a bound.
         let vector = attr.comp_vector.checked_rem(vectors).ok_or(EINVAL)?;
-        let keeper = Keeper::new()?;
+        let keeper = EventGate::new()?;
         let init = Init {
             entries: attr.cqe,
             vector,
@@ -102,7 +102,7 @@ unsafe extern "C" fn create_cq<P: Provider>(
         // SAFETY: It allocated `size_ib_cq` bytes, and calls `destroy_cq` before it frees them.
         // That drops the keeper, and nothing here fails any more.
         unsafe {
-            Cq::<P>::init(raw, Guarded::new(keeper, data));
+            Cq::<P>::init(raw, WithEvents::new(keeper, data));
             (*raw).cqe = from_raw::<P>(raw).entries() as c_int;
             Cq::<P>::data(raw).keeper.open(raw);
         }
@@ -171,5 +171,5 @@ unsafe extern "C" fn fill_res_cq_entry<P: Provider>(
     raw: *mut bindings::ib_cq,
 ) -> c_int {
     // SAFETY: The core passes the message that it is building, and holds the queue.
-    unsafe { Detail::fill(message, |detail| from_raw::<P>(raw).describe(detail)) }
+    unsafe { DriverAttrs::fill(message, |detail| from_raw::<P>(raw).describe(detail)) }
 }

@@ -3,10 +3,10 @@
 //! The work requests that the kernel posts.
 
 use crate::{
-    ah::Ah,
     bindings,
     device::Provider,
-    mr::{Access, Mr},
+    verbs::ah::Ah,
+    verbs::mr::{Access, Mr},
 };
 use core::{marker::PhantomData, ptr::NonNull, slice};
 use kernel::{prelude::*, sync::atomic::Relaxed};

@@ -121,7 +121,7 @@ impl<P: Provider> WorkHandler for Ports<P> {
 /// `block` is registered.
 #[repr(C)]
 #[pin_data(PinnedDrop)]
-pub(crate) struct Follower<P: Provider> {
+pub(crate) struct NetdevNotifier<P: Provider> {
     #[pin]
     block: Opaque<bindings::notifier_block>,
     #[pin]
@@ -130,7 +130,7 @@ pub(crate) struct Follower<P: Provider> {
     was_up: KVec<AtomicFlag>,
 }
 
-impl<P: Provider> Follower<P> {
+impl<P: Provider> NetdevNotifier<P> {
     /// # Safety
     ///
     /// `device` must outlive the result.
@@ -212,7 +212,7 @@ impl<P: Provider> Follower<P> {
 }
 
 #[pinned_drop]
-impl<P: Provider> PinnedDrop for Follower<P> {
+impl<P: Provider> PinnedDrop for NetdevNotifier<P> {
     fn drop(self: Pin<&mut Self>) {
         // SAFETY: The block is registered by the type invariant.
         unsafe { bindings::unregister_netdevice_notifier(self.block.get()) };

@@ -6,7 +6,7 @@ use crate::{
     bindings,
     device::{Device, Provider},
     object::{errno, Object},
-    udata::Udata,
+    uverbs::udata::Udata,
 };
 use kernel::prelude::*;
 

@@ -7,16 +7,17 @@ mod attributes;
 pub use attributes::{Attributes, Change, State};
 
 use crate::{
-    bindings, c_enum, cq,
-    detail::Detail,
+    bindings, c_enum,
+    datapath::wc::QpToken,
+    datapath::wr::{List, Receives, Sends},
     device::{Device, Provider},
-    event::{Guarded, Keeper, QpEvents},
+    event::{EventGate, QpEvents, WithEvents},
     object::{errno, no_udata, Object},
-    pd,
-    udata::User,
-    wc::QpToken,
-    wq::Table,
-    wr::{List, Receives, Sends},
+    restrack::DriverAttrs,
+    uverbs::udata::User,
+    verbs::cq,
+    verbs::pd,
+    verbs::wq::Table,
 };
 use kernel::{error::from_result, prelude::*};
 
@@ -106,7 +107,7 @@ pub trait Operations<P: Provider>: Send + Sync + Sized {
     fn post_recv(&self, list: &mut Receives<'_, P>) -> Result;
 
     /// Adds what an operator may want to know.
-    fn describe(&self, detail: &mut Detail) -> Result;
+    fn describe(&self, detail: &mut DriverAttrs) -> Result;
 }
 
 /// The provider's data, and what `query_qp` must give back of the request to create it.
@@ -119,7 +120,7 @@ struct Created<T> {
     data: T,
 }
 
-type Qp<P> = Object<bindings::ib_qp, Guarded<bindings::ib_qp, Created<<P as Provider>::Qp>>>;
+type Qp<P> = Object<bindings::ib_qp, WithEvents<bindings::ib_qp, Created<<P as Provider>::Qp>>>;
 
 /// # Safety
 ///
@@ -174,7 +175,7 @@ unsafe extern "C" fn create_qp<P: Provider>(
                 attr.rwq_ind_tbl.as_ref().map(|table| Table::new(table)),
             )
         };
-        let keeper = Keeper::new()?;
+        let keeper = EventGate::new()?;
         let init = Init {
             kind,
             pd,
@@ -199,7 +200,7 @@ unsafe extern "C" fn create_qp<P: Provider>(
         // SAFETY: It allocated `size_ib_qp` bytes, and calls `destroy_qp` before it frees them.
         // That drops the keeper, and nothing here fails any more.
         unsafe {
-            Qp::<P>::init(raw, Guarded::new(keeper, created));
+            Qp::<P>::init(raw, WithEvents::new(keeper, created));
             (*raw).qp_num = from_raw::<P>(raw).data.number();
             Qp::<P>::data(raw).keeper.open(raw);
         }
@@ -311,5 +312,5 @@ unsafe extern "C" fn fill_res_qp_entry<P: Provider>(
     raw: *mut bindings::ib_qp,
 ) -> c_int {
     // SAFETY: The core passes the message that it is building, and holds the queue pair.
-    unsafe { Detail::fill(message, |detail| from_raw::<P>(raw).data.describe(detail)) }
+    unsafe { DriverAttrs::fill(message, |detail| from_raw::<P>(raw).data.describe(detail)) }
 }

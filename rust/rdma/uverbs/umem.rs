@@ -5,7 +5,7 @@
 use crate::{
     bindings,
     device::{core_device, Device},
-    mr::Access,
+    verbs::mr::Access,
 };
 use core::{marker::PhantomData, mem::MaybeUninit, ptr::NonNull};
 use kernel::{error::from_err_ptr, page::PAGE_SIZE, prelude::*};

@@ -10,9 +10,9 @@ use kernel::{error::to_result, prelude::*};
 /// # Invariants
 ///
 /// It has the use of a netlink message, in which a table of driver attributes is open.
-pub struct Detail(*mut bindings::sk_buff);
+pub struct DriverAttrs(*mut bindings::sk_buff);
 
-impl Detail {
+impl DriverAttrs {
     /// Adds one.
     pub fn put(&mut self, name: &CStr, value: u32) -> Result {
         // SAFETY: The message is ours by the type invariant, and the name is a C string.

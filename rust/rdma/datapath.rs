@@ -1,0 +1,6 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The data path of kernel consumers: work requests in, work completions out.
+
+pub mod wc;
+pub mod wr;
