@@ -36,11 +36,15 @@ enum mana_helper_constants {
 
 struct ib_device *rdma_helper_alloc_device(size_t size);
 int rdma_helper_no_udata_io(struct ib_udata *udata);
-bool rdma_helper_program_has(const struct ib_mr *mr);
+struct ib_udata *rdma_helper_bundle_udata(struct uverbs_attr_bundle *attrs);
+struct ib_ucontext *rdma_helper_udata_context(struct ib_udata *udata);
+struct ib_ucontext *rdma_helper_file_context(struct ib_uverbs_file *file);
+bool rdma_helper_mr_has_handle(const struct ib_mr *mr);
+const char *rdma_helper_pd_owner(const struct ib_pd *pd);
 int rdma_helper_mmap_page(struct ib_ucontext *context, struct vm_area_struct *vma,
 			  phys_addr_t address);
-void *rdma_helper_detail_start(struct sk_buff *message);
-void rdma_helper_detail_end(struct sk_buff *message, void *table);
+void *rdma_helper_driver_attrs_start(struct sk_buff *message);
+void rdma_helper_driver_attrs_end(struct sk_buff *message, void *table);
 
 struct ib_umem *rdma_helper_umem_get(struct ib_device *device, unsigned long address, size_t size,
 				     int access);
@@ -66,7 +70,7 @@ enum rdma_network_type rdma_helper_gid_network(const struct ib_gid_attr *attr);
 enum ib_mtu rdma_helper_netdev_mtu(const struct net_device *netdev, bool roce);
 bool rdma_helper_netdev_is_up(const struct net_device *netdev);
 u32 rdma_helper_netdev_speed(struct net_device *netdev);
-const u8 *rdma_helper_netdev_address(const struct net_device *netdev);
+void rdma_helper_netdev_mac(const struct net_device *netdev, u8 *mac);
 struct net_device *rdma_helper_netdev_top(struct net_device *netdev);
 struct net_device *rdma_helper_netdev_of_event(void *info);
 int rdma_helper_notifier_error(int error);

@@ -6,7 +6,7 @@ use gdma::fixture::next_key;
 use kernel::prelude::*;
 use mana_hw::{command::adapter::Capabilities, key::MemoryKey, limits::Limits};
 use mana_rdma::rights;
-use rdma::verbs::mr::Access;
+use rdma::verbs::access::Access;
 
 fn max_mr(reported: u32) -> u32 {
     let capabilities = Capabilities {

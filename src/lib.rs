@@ -2,30 +2,30 @@
 
 //! The RDMA driver for Microsoft Azure Network Adapters.
 //!
-//! `docs/architecture.md` shows the layers, the locks and who owns what.
+//! Each module imports only from those below it:
+//!
+//! - [`verbs`] implements the provider traits, and dispatches each verb.
+//! - [`kverbs`] serves kernel consumers: their CQs and QPs, and the data path.
+//! - [`rnic`] has the firmware objects of the RoCE engine. [`eth`] has those of raw Ethernet.
+//! - [`common`] has what both devices use.
+//!
+//! `docs/architecture.md` shows the locks, and who owns what.
 
 #![forbid(unsafe_code)]
 
-mod adapter;
-mod ah;
-mod context;
-mod counters;
-mod cq;
-mod device;
-mod mr;
-mod pd;
-mod port;
-mod qp;
-mod wq;
+mod common;
+mod eth;
+mod kverbs;
+mod rnic;
+mod verbs;
 
-pub use mr::rights;
+pub use common::mr::rights;
 
-use device::{Mana, Role};
 use gdma::ModuleState;
 use kernel::{
     auxiliary, device::Core, driver, prelude::*, time::Delta, InPlaceModule, ModuleMetadata,
 };
-use rdma::device::Registration;
+use verbs::probe::{self, Role};
 
 module! {
     type: Module,
@@ -70,29 +70,15 @@ struct Driver;
 
 impl auxiliary::Driver for Driver {
     type IdInfo = Role;
-    type Data<'bound> = Registration<'bound, Mana>;
+    type Data<'bound> = ();
 
     const ID_TABLE: auxiliary::IdTable<Role> = &DEVICES;
 
     fn probe<'bound>(
         device: &'bound auxiliary::Device<Core<'_>>,
         role: &'bound Role,
-    ) -> impl PinInit<Self::Data<'bound>, Error> + 'bound {
-        Mana::register(kernel::module::this_module::<Module>(), device, *role)
-    }
-
-    fn unbind<'bound>(device: &'bound auxiliary::Device<Core<'_>>, this: Pin<&Self::Data<'bound>>) {
-        let seconds = module_parameters::removal_timeout.value();
-        let Ok(adapter) = this.adapter() else { return };
-        if !adapter
-            .kernel_qps
-            .stop_all(Delta::from_secs(seconds.into()))
-        {
-            dev_warn!(
-                device,
-                "the NVMe host has not let go within removal_timeout ({} s), and will delete its controllers\n",
-                seconds
-            );
-        }
+    ) -> impl PinInit<(), Error> + 'bound {
+        let removal_timeout = Delta::from_secs(module_parameters::removal_timeout.value().into());
+        probe::probe(device, *role, removal_timeout)
     }
 }

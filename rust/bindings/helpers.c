@@ -16,10 +16,34 @@ int rdma_helper_no_udata_io(struct ib_udata *udata)
 	return ib_no_udata_io(udata);
 }
 
-/* An object joins its file's list once its handle has reached the program. */
-bool rdma_helper_program_has(const struct ib_mr *mr)
+struct ib_udata *rdma_helper_bundle_udata(struct uverbs_attr_bundle *attrs)
+{
+	return attrs ? &attrs->driver_udata : NULL;
+}
+
+struct ib_ucontext *rdma_helper_udata_context(struct ib_udata *udata)
+{
+	return udata ? rdma_udata_to_uverbs_attr_bundle(udata)->context : NULL;
+}
+
+struct ib_ucontext *rdma_helper_file_context(struct ib_uverbs_file *file)
+{
+	return file->ucontext;
+}
+
+/*
+ * Returns whether user space has got the MR's handle. uverbs adds an object to its file's list when
+ * it commits the handle. It has no interface that tells a driver whether a destroy is an abort.
+ */
+bool rdma_helper_mr_has_handle(const struct ib_mr *mr)
 {
 	return mr->uobject && !list_empty(&mr->uobject->list);
+}
+
+/* Returns the module that called ib_alloc_pd(). ib_core keeps that name only for restrack. */
+const char *rdma_helper_pd_owner(const struct ib_pd *pd)
+{
+	return pd->res.kern_name ?: "";
 }
 
 int rdma_helper_mmap_page(struct ib_ucontext *context, struct vm_area_struct *vma,
@@ -32,12 +56,12 @@ int rdma_helper_mmap_page(struct ib_ucontext *context, struct vm_area_struct *vm
 				 pgprot_writecombine(vma->vm_page_prot), NULL);
 }
 
-void *rdma_helper_detail_start(struct sk_buff *message)
+void *rdma_helper_driver_attrs_start(struct sk_buff *message)
 {
 	return nla_nest_start(message, RDMA_NLDEV_ATTR_DRIVER);
 }
 
-void rdma_helper_detail_end(struct sk_buff *message, void *table)
+void rdma_helper_driver_attrs_end(struct sk_buff *message, void *table)
 {
 	nla_nest_end(message, table);
 }
@@ -45,7 +69,7 @@ void rdma_helper_detail_end(struct sk_buff *message, void *table)
 struct ib_umem *rdma_helper_umem_get(struct ib_device *device, unsigned long address, size_t size,
 				     int access)
 {
-	/* The core takes a program for granted. */
+	/* ib_core would dereference the missing mm of a kernel thread. */
 	if (!current->mm)
 		return ERR_PTR(-EFAULT);
 
@@ -63,7 +87,7 @@ void rdma_helper_umem_iter_start(struct ib_block_iter *iter, struct ib_umem *ume
 	__rdma_umem_block_iter_start(iter, umem, page_size);
 }
 
-/* Takes a reference to each of the first pages. A dma-buf has none. */
+/* Takes a reference to each of the first @room pages. A dma-buf has none. */
 size_t rdma_helper_umem_get_pages(struct ib_umem *umem, struct page **pages, size_t room)
 {
 	struct sg_page_iter iter;
@@ -137,7 +161,7 @@ bool rdma_helper_netdev_is_up(const struct net_device *netdev)
 	return ib_get_curr_port_state((struct net_device *)netdev) == IB_PORT_ACTIVE;
 }
 
-/* In Mbit/s, or 0 if it is not known. */
+/* Returns the speed in Mbit/s, or 0 if it is not known. */
 u32 rdma_helper_netdev_speed(struct net_device *netdev)
 {
 	struct ethtool_link_ksettings settings;
@@ -149,9 +173,9 @@ u32 rdma_helper_netdev_speed(struct net_device *netdev)
 	return error || settings.base.speed == (u32)SPEED_UNKNOWN ? 0 : settings.base.speed;
 }
 
-const u8 *rdma_helper_netdev_address(const struct net_device *netdev)
+void rdma_helper_netdev_mac(const struct net_device *netdev, u8 *mac)
 {
-	return netdev->dev_addr;
+	memcpy(mac, netdev->dev_addr, ETH_ALEN);
 }
 
 struct net_device *rdma_helper_netdev_top(struct net_device *netdev)
@@ -169,7 +193,7 @@ int rdma_helper_notifier_error(int error)
 	return notifier_from_errno(error);
 }
 
-/* Returns 1 if a registered port has left another netdev, whose GIDs are then deleted. */
+/* Returns 1 if the port of a registered device had another netdev. Its GIDs are then deleted. */
 int rdma_helper_set_netdev(struct ib_device *device, u32 port, struct net_device *netdev)
 {
 	struct net_device *old = ib_device_get_netdev(device, port);
@@ -185,7 +209,7 @@ int rdma_helper_set_netdev(struct ib_device *device, u32 port, struct net_device
 }
 
 /*
- * The core lists a link-local address twice if it gets that GID before the equal default GID.
+ * ib_core lists a link-local address twice if it gets that GID before the equal default GID.
  * So a port without its default GID, which has index 0, starts again from an empty table.
  */
 void rdma_helper_rescan_gids(struct ib_device *device, u32 port)

@@ -9,7 +9,7 @@ use mana_hw::{
     id::PdHandle,
     PAGE_SIZE,
 };
-use rdma::umem::Umem;
+use rdma::uverbs::umem::Umem;
 
 /// The host memory that an MR owns.
 enum Backing {

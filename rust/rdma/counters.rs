@@ -9,16 +9,21 @@ use crate::{
 use core::{ptr, slice};
 use kernel::{error::from_result, prelude::*};
 
-/// The name of a counter.
+/// The description of a counter.
+///
+/// # Invariants
+///
+/// `name` points to a static C string, and `priv_` is null.
 #[repr(transparent)]
-pub struct Name(bindings::rdma_stat_desc);
+pub struct Counter(bindings::rdma_stat_desc);
 
-// SAFETY: It only points to a static string.
-unsafe impl Sync for Name {}
+// SAFETY: By the type invariant the only pointer is to an immutable, static string.
+unsafe impl Sync for Counter {}
 
-impl Name {
-    /// A counter called `name`.
+impl Counter {
+    /// Describes a counter called `name`.
     pub const fn new(name: &'static CStr) -> Self {
+        // INVARIANT: `name` is static.
         Self(bindings::rdma_stat_desc {
             name: kernel::str::as_char_ptr_in_const_context(name),
             flags: 0,
@@ -27,80 +32,76 @@ impl Name {
     }
 }
 
-/// Whose counters are meant.
+/// The owner of a set of counters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
-    /// The device's.
+    /// The device.
     Device,
-    /// Those of any one port.
-    Port,
+    /// The port with this number.
+    Port(u32),
 }
 
-/// The counters of a provider.
-pub trait Operations {
-    /// The counters that exist in `scope`, which never change.
-    fn counters(&self, scope: Scope) -> &'static [Name];
-
-    /// Reads them all, in the same order.
-    fn read_counters(&self, scope: Scope, values: &mut [u64]) -> Result;
+impl Scope {
+    /// ib_core uses port 0 for the device.
+    fn of_port(port: u32) -> Self {
+        match port {
+            0 => Self::Device,
+            _ => Self::Port(port),
+        }
+    }
 }
 
 pub(crate) fn install<P: Provider>(ops: &mut bindings::ib_device_ops, provider: &P) {
+    if !P::HAS_READ_COUNTERS {
+        return;
+    }
     if !provider.counters(Scope::Device).is_empty() {
         ops.alloc_hw_device_stats = Some(alloc_hw_device_stats::<P>);
         ops.get_hw_stats = Some(get_hw_stats::<P>);
     }
-    if !provider.counters(Scope::Port).is_empty() {
+    if !provider.counters(Scope::Port(1)).is_empty() {
         ops.alloc_hw_port_stats = Some(alloc_hw_port_stats::<P>);
         ops.get_hw_stats = Some(get_hw_stats::<P>);
     }
 }
 
-/// The core calls the device port 0.
-fn scope(port: u32) -> Scope {
-    match port {
-        0 => Scope::Device,
-        _ => Scope::Port,
-    }
-}
-
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// `device` must be a live device that was registered for `P`.
 unsafe extern "C" fn alloc_hw_device_stats<P: Provider>(
     device: *mut bindings::ib_device,
 ) -> *mut bindings::rdma_hw_stats {
-    // SAFETY: By the caller's promise.
+    // SAFETY: `device` is a live device of `P`.
     unsafe { alloc_hw_port_stats::<P>(device, 0) }
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// `device` must be a live device that was registered for `P`.
 unsafe extern "C" fn alloc_hw_port_stats<P: Provider>(
     device: *mut bindings::ib_device,
     port: u32,
 ) -> *mut bindings::rdma_hw_stats {
-    // SAFETY: The core passes our device.
-    let names = unsafe { Device::<P>::from_raw(device) }.counters(scope(port));
+    // SAFETY: `device` is a live device of `P`.
+    let list = unsafe { Device::<P>::from_raw(device) }.counters(Scope::of_port(port));
     let lifespan = bindings::RDMA_HW_STATS_DEFAULT_LIFESPAN as usize;
-    // SAFETY: `Name` is a transparent wrapper, and the names are static.
+    // SAFETY: `Counter` is a transparent wrapper of `rdma_stat_desc`, and the list is static.
     unsafe {
-        bindings::rdma_alloc_hw_stats_struct(names.as_ptr().cast(), names.len() as c_int, lifespan)
+        bindings::rdma_alloc_hw_stats_struct(list.as_ptr().cast(), list.len() as c_int, lifespan)
     }
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `get_hw_stats` of a device that was registered for `P`.
 unsafe extern "C" fn get_hw_stats<P: Provider>(
     device: *mut bindings::ib_device,
     stats: *mut bindings::rdma_hw_stats,
     port: u32,
     _: c_int,
 ) -> c_int {
-    // SAFETY: The core passes our device, and holds the lock of `stats`, which has that many
-    // values.
+    // SAFETY: ib_core passes a live device. `stats` ends in `num_counters` values, and ib_core
+    // holds its lock.
     let (device, values) = unsafe {
         let (first, count) = (&raw mut (*stats).value, (*stats).num_counters as usize);
         (
@@ -109,8 +110,7 @@ unsafe extern "C" fn get_hw_stats<P: Provider>(
         )
     };
     from_result(|| {
-        device
-            .read_counters(scope(port), values)
-            .map(|()| values.len() as c_int)
+        device.read_counters(Scope::of_port(port), values)?;
+        Ok(values.len() as c_int)
     })
 }

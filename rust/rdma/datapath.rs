@@ -2,5 +2,6 @@
 
 //! The data path of kernel consumers: work requests in, work completions out.
 
+pub mod outstanding;
 pub mod wc;
 pub mod wr;

@@ -1,10 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The way from a provider to a consumer's handlers.
+//! Calling a consumer's completion handler and event handlers.
 //!
-//! The handles here may outlive their object, and then do nothing. Their methods work in any
-//! context, and run one handler of an object at a time. A handler may poll and post, so the caller
-//! must hold no lock that those verbs take.
+//! [`CqEvents`] and [`QpEvents`] deliver events only between the successful end of the create verb
+//! and the start of the destroy verb. At other times they do nothing, so they may outlive their
+//! object.
+//!
+//! Their methods work in any context, and run one handler of an object at a time. A handler may
+//! poll and post. So the caller must hold no lock that those verbs take.
 
 use crate::bindings;
 use core::{mem::ManuallyDrop, ptr::NonNull};
@@ -15,43 +18,44 @@ use kernel::{
 
 /// # Invariants
 ///
-/// The pointer, if any, is to an object whose handlers may be called.
+/// The pointer, if any, is to a live verbs object whose handlers may be called.
 struct Target<C>(Option<NonNull<C>>);
 
-// SAFETY: The handlers of verbs objects may be called on any CPU.
+// SAFETY: ib_core allows the handlers of a verbs object to be called on any CPU.
 unsafe impl<C> Send for Target<C> {}
 
-/// A pointer to a verbs object that can be taken back.
-pub(crate) struct Gate<C>(Arc<SpinLockIrq<Target<C>>>);
+/// A revocable pointer to a verbs object. Its lock is held while a handler runs.
+pub(crate) struct EventTarget<C>(Arc<SpinLockIrq<Target<C>>>);
 
-impl<C> Clone for Gate<C> {
+impl<C> Clone for EventTarget<C> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<C> Gate<C> {
-    /// Waits for a running handler, and lets no other start.
-    pub(crate) fn close(&self) {
-        self.0.lock().0 = None;
-    }
-
-    fn enter(&self, call: impl FnOnce(*mut C)) {
+impl<C> EventTarget<C> {
+    /// Calls `deliver` with the live object, unless the gate is closed.
+    fn with(&self, deliver: impl FnOnce(*mut C)) {
         let target = self.0.lock();
         if let Some(object) = target.0 {
-            call(object.as_ptr());
+            deliver(object.as_ptr());
         }
     }
 }
 
-/// Owns a [`Gate`], and closes it when it is dropped.
-pub(crate) struct EventGate<C>(pub(crate) Gate<C>);
+/// Decides whether events reach a verbs object. Dropping the gate closes it.
+pub(crate) struct EventGate<C>(EventTarget<C>);
 
 impl<C> EventGate<C> {
-    /// A closed gate.
+    /// Creates a closed gate.
     pub(crate) fn new() -> Result<Self> {
+        // INVARIANT: There is no pointer.
         let target = new_spinlock_irq!(Target(None));
-        Ok(Self(Gate(Arc::pin_init(target, GFP_KERNEL)?)))
+        Ok(Self(EventTarget(Arc::pin_init(target, GFP_KERNEL)?)))
+    }
+
+    pub(crate) fn target(&self) -> EventTarget<C> {
+        self.0.clone()
     }
 
     /// Lets events reach `object`.
@@ -59,38 +63,43 @@ impl<C> EventGate<C> {
     /// # Safety
     ///
     /// `object` must stay valid until `self` is dropped. Its create verb must be certain to
-    /// succeed: ib_uverbs frees the queued events of an object only when it destroys that.
+    /// succeed, because ib_uverbs frees an object's queued events only in the destroy verb.
     pub(crate) unsafe fn open(&self, object: *mut C) {
         // INVARIANT: The object is valid until `drop` closes the gate.
         self.0 .0.lock().0 = NonNull::new(object);
+    }
+
+    /// Waits for a running handler, and lets no other start.
+    pub(crate) fn close(&self) {
+        self.0 .0.lock().0 = None;
     }
 }
 
 impl<C> Drop for EventGate<C> {
     fn drop(&mut self) {
-        self.0.close();
+        self.close();
     }
 }
 
-/// Reaches the handlers of a completion queue.
+/// Delivers the events of a completion queue.
 #[derive(Clone)]
-pub struct CqEvents(pub(crate) Gate<bindings::ib_cq>);
+pub struct CqEvents(pub(crate) EventTarget<bindings::ib_cq>);
 
 impl CqEvents {
-    /// Reports that there is a completion.
+    /// Calls the completion handler.
     pub fn completion(&self) {
-        // SAFETY: The queue is valid by the invariant of `Target`.
-        self.0.enter(|cq| unsafe {
+        // SAFETY: By the invariant of `Target` the CQ is live, and its handler may be called.
+        self.0.with(|cq| unsafe {
             if let Some(handler) = (*cq).comp_handler {
                 handler(cq, (*cq).cq_context);
             }
         });
     }
 
-    /// Reports that the queue is broken.
+    /// Raises `IB_EVENT_CQ_ERR`.
     pub fn error(&self) {
-        // SAFETY: The queue is valid by the invariant of `Target`.
-        self.0.enter(|cq| unsafe {
+        // SAFETY: By the invariant of `Target` the CQ is live, and its handler may be called.
+        self.0.with(|cq| unsafe {
             let mut event = bindings::ib_event {
                 device: (*cq).device,
                 element: bindings::ib_event__bindgen_ty_1 {
@@ -105,15 +114,15 @@ impl CqEvents {
     }
 }
 
-/// Reaches the event handler of a queue pair.
+/// Delivers the events of a queue pair.
 #[derive(Clone)]
-pub struct QpEvents(pub(crate) Gate<bindings::ib_qp>);
+pub struct QpEvents(pub(crate) EventTarget<bindings::ib_qp>);
 
 impl QpEvents {
-    /// Reports that the queue pair has failed.
+    /// Raises `IB_EVENT_QP_FATAL`.
     pub fn fatal(&self) {
-        // SAFETY: The queue pair is valid by the invariant of `Target`.
-        self.0.enter(|qp| unsafe {
+        // SAFETY: By the invariant of `Target` the QP is live, and its handler may be called.
+        self.0.with(|qp| unsafe {
             let mut event = bindings::ib_event {
                 device: (*qp).device,
                 element: bindings::ib_event__bindgen_ty_1 {
@@ -125,19 +134,5 @@ impl QpEvents {
                 handler(&mut event, (*qp).qp_context);
             }
         });
-    }
-}
-
-/// The provider's data for an object that has handlers. They are shut off before it is dropped.
-#[pin_data]
-pub(crate) struct WithEvents<C, T> {
-    pub(crate) keeper: EventGate<C>,
-    #[pin]
-    pub(crate) data: T,
-}
-
-impl<C, T> WithEvents<C, T> {
-    pub(crate) fn new(keeper: EventGate<C>, data: impl PinInit<T>) -> impl PinInit<Self> {
-        pin_init!(Self { keeper, data <- data })
     }
 }

@@ -2,69 +2,73 @@
 
 //! A safe API for RDMA providers: drivers of RoCE v2 and raw Ethernet devices below `ib_core`.
 //!
-//! C header: `include/rdma/ib_verbs.h`. The crate wraps only what `mana_rdma` uses, and knows
-//! nothing of its device.
+//! C header: `include/rdma/ib_verbs.h`
+//!
+//! The crate wraps only what `mana_rdma` uses. It knows nothing of the MANA device.
 //!
 //! # Devices
 //!
-//! A provider implements [`device::Provider`], [`port::Operations`] and [`counters::Operations`]
-//! for its per-device data, and passes that to [`device::Registration::new`] in its probe. Verbs
-//! arrive before that returns. Dropping the registration takes the device from all its users
-//! without waiting for programs, destroys their objects, and drops the data last.
+//! A driver implements [`device::Provider`] for its per-device data, and calls
+//! [`device::register`] in its probe. Verbs can arrive before that call returns.
 //!
-//! # Objects
+//! The device stays registered until the driver is unbound. Unbinding disassociates user contexts,
+//! so it does not wait for user space. It destroys all verbs objects, and drops the data last.
 //!
-//! For each kind of verbs object the provider names a type, whose value lives behind the C struct.
+//! # Verbs objects
 //!
-//! | Object | Trait | Who has one |
+//! The provider names one type for each kind of verbs object. A value of that type lives behind the
+//! C struct, in the same allocation. For a kind that it lacks, it names [`Unsupported`].
+//!
+//! | Object | Trait | Created by |
 //! |---|---|---|
-//! | User context | [`uverbs::context::Operations`] | Programs |
+//! | User context | [`uverbs::context::Operations`] | User space |
 //! | Protection domain | [`verbs::pd::Operations`] | Both |
 //! | Memory region | [`verbs::mr::Operations`] | Both |
-//! | Memory window | [`verbs::mr::WindowOperations`] | Programs |
-//! | Device memory | [`verbs::mr::DeviceMemoryOperations`] | Programs |
+//! | Memory window | [`verbs::mw::Operations`] | User space |
+//! | Device memory | [`verbs::dm::Operations`] | User space |
 //! | Completion queue | [`verbs::cq::Operations`] | Both |
 //! | Queue pair | [`verbs::qp::Operations`] | Both |
-//! | Receive work queue | [`verbs::wq::Operations`] | Programs |
-//! | Address handle | [`verbs::ah::Operations`] | The kernel |
+//! | Receive work queue | [`verbs::wq::Operations`] | User space |
+//! | Address handle | [`verbs::ah::Operations`] | Kernel consumers |
 //!
-//! `new` is the create verb. Where it returns an initialiser, it does all that can fail first, so
-//! unwinding is dropping its locals. `Drop` is the destroy verb, and cannot fail. A constructor
-//! only borrows the device and the other objects that it is given, and clones what it must keep.
+//! `new` is the create verb. It does all that can fail before it returns an initialiser, so error
+//! unwinding is the drop of its locals. `Drop` is the destroy verb, and cannot fail.
 //!
-//! A verb of a program gets a [`uverbs::udata::User`], which has that program's context, its request, and
-//! the way to [pin](device::Device::pin) its memory. A verb of the kernel gets `None`.
+//! A constructor only borrows the device and the other objects. It clones what it must keep.
 //!
-//! # The kernel's data path
+//! An optional verb is a `#[vtable]` method. If the provider leaves the method out, its entry in
+//! `ib_device_ops` is null.
 //!
-//! Posting walks the consumer's list with [`datapath::wr::Sends`] or [`datapath::wr::Receives`], and polling fills its
-//! array through [`datapath::wc::Completions`]. Neither copies nor allocates. Programs do both without the
-//! provider.
+//! # The data path of kernel consumers
+//!
+//! A kernel consumer (ULP) uses the `wr_id` of a work completion as a pointer. So a provider never
+//! sees a `wr_id` as a number. It moves a token through these steps:
+//!
+//! 1. [`datapath::wr::Sends`] or [`datapath::wr::Receives`] gives it a
+//!    [`NewWrId`](datapath::outstanding::NewWrId) for each work request.
+//! 2. It pushes that token to the QP's [`Outstanding`](datapath::outstanding::Outstanding) queue.
+//! 3. It pops a [`WrId`](datapath::outstanding::WrId) when the device has finished the request.
+//! 4. [`datapath::wc::Completions::push`] consumes the `WrId`, and fills in one `ib_wc`.
+//!
+//! None of these steps allocates. User space posts and polls without the provider.
 //!
 //! [`event::CqEvents`] and [`event::QpEvents`] call a consumer's handlers. A verb must not use
-//! them, since its caller may hold a lock that the handler takes. An [`timer::Timer`] or a
-//! [`work::Work`] can instead. Events are dropped until the object's `new` has succeeded.
+//! them, because its caller may hold a lock that the handler takes. A [`timer::Timer`] or a
+//! [`work::Work`] can use them.
 //!
-//! # Context
+//! # Execution context
 //!
-//! Methods may sleep unless they say otherwise, and run concurrently, even on one object.
+//! A method may sleep unless its documentation says otherwise. Methods run concurrently, even on
+//! one object.
 //!
-//! # What is left to the provider
+//! # What the types cannot check
 //!
-//! The types keep a provider from touching a C object that is gone, and from calling a consumer's
-//! handler after the destroy verb. Like any driver of a device that does DMA, one without `unsafe`
-//! can still do harm in these ways:
-//!
-//! - **Completions.** A consumer follows the id and the queue pair of a completion as pointers.
-//!   Each request completes at most once, under the id that it was posted with, and none after its
-//!   queue pair is dropped. The length of a receive is within its buffer. Checking that here would
-//!   double the provider's own bookkeeping for every request.
-//! - **DMA.** A [`uverbs::umem::Umem`] unpins its pages when it is dropped, so it must be kept for as long
-//!   as the device can reach them.
-//! - **Context.** A method that says that it must not sleep is called under spinlocks, or from
-//!   interrupts.
-//! - **Leaks.** A [`device::Registration`] that is forgotten outlives its parent's binding and the
-//!   module.
+//! - **What the device reports.** The status and the length of a work completion are the device's
+//!   word. A provider must not report more bytes than the receive buffer holds.
+//! - **DMA.** A device writes wherever a WQE tells it to. A [`uverbs::umem::Umem`] must be kept,
+//!   and a work request must stay outstanding, for as long as the device can reach its memory.
+//! - **Atomic context.** As elsewhere in the kernel, the compiler does not stop a method from
+//!   sleeping where it must not.
 //!
 //! # Example
 //!
@@ -89,7 +93,13 @@ pub mod work;
 
 use rdma_bindings as bindings;
 
-/// Declares an enum whose variants stand for C constants, and the way back from those.
+/// The type that a provider names for a kind of verbs object that it does not have.
+///
+/// The verbs for that kind are left out of `ib_device_ops`. A provider whose user context is
+/// `Unsupported` serves kernel consumers only.
+pub enum Unsupported {}
+
+/// Declares an enum whose variants stand for C constants, and its conversion from those.
 macro_rules! c_enum {
     (
         $(#[$meta:meta])*

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Ethernet ports and their addresses. Ports are numbered from 1.
+//! Ethernet ports and their GIDs. Ports are numbered from 1.
+
+pub(crate) mod notifier;
 
 use crate::{
     bindings, c_enum,
@@ -11,7 +13,7 @@ use crate::{
 use kernel::{error::from_result, prelude::*};
 
 c_enum! {
-    /// The most payload in one packet.
+    /// The maximum payload of a packet.
     pub enum Mtu {
         Bytes256 = IB_MTU_256,
         Bytes512 = IB_MTU_512,
@@ -22,24 +24,31 @@ c_enum! {
 }
 
 impl Mtu {
-    /// The size in bytes.
+    /// Returns the largest MTU that fits in a frame of `netdev`, beside the headers of `protocol`.
+    pub fn of(netdev: &NetDevice, protocol: Protocol) -> Self {
+        // SAFETY: By the invariant of `NetDevice` the device is valid.
+        let mtu = unsafe { bindings::rdma_helper_netdev_mtu(netdev.as_raw(), protocol.is_roce()) };
+        Self::try_from(mtu).unwrap_or(Self::Bytes256)
+    }
+
+    /// Returns the size in bytes.
     pub fn bytes(self) -> u32 {
         128 << self as u32
     }
 }
 
-/// What a port carries.
+/// The protocol of a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
-    /// Frames that user space builds.
+    /// Ethernet frames that user space builds.
     RawPacket,
     /// RoCE v2.
     Roce {
-        /// Whether the port has a GSI QP, and so connection management.
+        /// Whether the port has a GSI QP, which rdma_cm needs.
         gsi: bool,
-        /// The size of its GID table.
+        /// The size of the GID table.
         gids: u16,
-        /// The longest message.
+        /// The maximum length of a message.
         max_message: u32,
     },
 }
@@ -53,20 +62,24 @@ impl Protocol {
 /// A RoCE v2 GID.
 #[derive(Clone, Copy, Debug)]
 pub struct Gid {
-    /// An IPv6 address, or an IPv4 one mapped into it.
+    /// An IPv6 address, or an IPv4-mapped one.
     pub bytes: [u8; 16],
-    /// Whether it is IPv6.
+    /// Whether packets with this GID use IPv6.
     pub is_v6: bool,
 }
 
 impl Gid {
     /// # Safety
     ///
-    /// `attr` must be null or valid.
+    /// `attr` must be null, or a GID table entry that stays valid during the call.
     pub(crate) unsafe fn from_attr(attr: *const bindings::ib_gid_attr) -> Result<Self> {
-        // SAFETY: By the caller's promise. Any bytes are a GID.
-        let bytes = unsafe { *attr.as_ref().ok_or(EINVAL)?.gid.raw };
-        // SAFETY: `attr` is valid, since it is not null.
+        if attr.is_null() {
+            return Err(EINVAL);
+        }
+        // ib_core can change the entry's netdev meanwhile, so no reference to the entry is made.
+        // SAFETY: `attr` is valid, and the GID of an entry never changes. Any bytes are a GID.
+        let bytes = unsafe { (&raw const (*attr).gid).cast::<[u8; 16]>().read() };
+        // SAFETY: `attr` is valid.
         let is_v6 = match unsafe { bindings::rdma_helper_gid_network(attr) } {
             bindings::RDMA_NETWORK_IPV4 => false,
             bindings::RDMA_NETWORK_IPV6 => true,
@@ -76,19 +89,32 @@ impl Gid {
     }
 }
 
-/// What a provider knows about its ports.
-pub trait Operations {
-    /// What `port` carries, which never changes.
-    fn protocol(&self, port: u32) -> Protocol;
+/// An entry of a port's GID table.
+#[derive(Clone, Copy, Debug)]
+pub struct GidEntry {
+    /// The GID.
+    pub gid: Gid,
+    /// The port that owns the table.
+    pub port: u32,
+    /// The index of the entry in the table.
+    pub index: u16,
+}
 
-    /// The Ethernet device of `port`, from which its state and MTU follow.
-    fn netdev(&self, port: u32) -> Option<&NetDevice>;
-
-    /// Starts to answer to `gid`.
-    fn add_gid(&self, gid: Gid) -> Result;
-
-    /// Stops answering to `gid`.
-    fn remove_gid(&self, gid: Gid) -> Result;
+impl GidEntry {
+    /// Returns the device and the contents of an entry.
+    ///
+    /// # Safety
+    ///
+    /// `attr` must be an entry of a device of `P`. Both must stay valid for `'a`.
+    unsafe fn from_attr<'a, P>(
+        attr: *const bindings::ib_gid_attr,
+    ) -> Result<(&'a Device<P>, Self)> {
+        // SAFETY: `attr` is a valid entry of a live device of `P`. These fields never change.
+        unsafe {
+            let (gid, port, index) = (Gid::from_attr(attr)?, (*attr).port_num, (*attr).index);
+            Ok((Device::from_raw((*attr).device), Self { gid, port, index }))
+        }
+    }
 }
 
 pub(crate) fn install<P: Provider>(ops: &mut bindings::ib_device_ops) {
@@ -97,19 +123,23 @@ pub(crate) fn install<P: Provider>(ops: &mut bindings::ib_device_ops) {
     ops.report_port_event = Some(report_port_event);
     ops.get_link_layer = Some(get_link_layer);
     ops.query_pkey = Some(query_pkey);
-    ops.add_gid = Some(change_gid::<P, true>);
-    ops.del_gid = Some(change_gid::<P, false>);
+    if P::HAS_ADD_GID {
+        ops.add_gid = Some(add_gid::<P>);
+    }
+    if P::HAS_DEL_GID {
+        ops.del_gid = Some(del_gid::<P>);
+    }
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `get_port_immutable` of a device that was registered for `P`.
 unsafe extern "C" fn get_port_immutable<P: Provider>(
     device: *mut bindings::ib_device,
     port: u32,
     out: *mut bindings::ib_port_immutable,
 ) -> c_int {
-    // SAFETY: The core passes our device, and zeroed attributes that are ours to fill.
+    // SAFETY: ib_core passes a live device. `out` is zeroed, and nothing else uses it meanwhile.
     let (device, out) = unsafe { (Device::<P>::from_raw(device), &mut *out) };
     out.pkey_tbl_len = 1;
     out.core_cap_flags = bindings::RDMA_CORE_PORT_RAW_PACKET;
@@ -129,13 +159,13 @@ unsafe extern "C" fn get_port_immutable<P: Provider>(
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `query_port` of a device that was registered for `P`.
 unsafe extern "C" fn query_port<P: Provider>(
     raw: *mut bindings::ib_device,
     port: u32,
     out: *mut bindings::ib_port_attr,
 ) -> c_int {
-    // SAFETY: The core passes our device, and zeroed attributes that are ours to fill.
+    // SAFETY: ib_core passes a live device. `out` is zeroed, and nothing else uses it meanwhile.
     let (device, out) = unsafe { (Device::<P>::from_raw(raw), &mut *out) };
     from_result(|| {
         let (netdev, protocol) = (device.netdev(port).ok_or(EINVAL)?, device.protocol(port));
@@ -151,7 +181,7 @@ unsafe extern "C" fn query_port<P: Provider>(
             )
         };
         (out.state, out.phys_state) = (state, physical as u8);
-        (out.max_mtu, out.active_mtu) = (Mtu::Bytes4096 as u32, netdev.mtu(protocol) as u32);
+        (out.max_mtu, out.active_mtu) = (Mtu::Bytes4096 as u32, Mtu::of(netdev, protocol) as u32);
         out.pkey_tbl_len = 1;
         if let Protocol::Roce {
             gsi,
@@ -163,19 +193,20 @@ unsafe extern "C" fn query_port<P: Provider>(
             out.set_ip_gids(1);
             out.max_msg_sz = max_message;
             out.port_cap_flags = u32::from(gsi) * bindings::IB_PORT_CM_SUP;
-            // SAFETY: All pointers are valid. If the speed is not known it stays zero.
+            // The speed stays zero if it is not known.
+            // SAFETY: `raw` is a live device that has `port`. The other pointers are references.
             unsafe {
                 bindings::ib_get_eth_speed(raw, port, &mut out.active_speed, &mut out.active_width)
             };
         } else {
-            // The core's function needs a netdev that is associated with the port.
+            // `ib_get_eth_speed` needs an associated netdev, which only RoCE ports have.
             (out.active_width, out.active_speed) = width_and_speed(netdev.speed());
         }
         Ok(0)
     })
 }
 
-/// The slowest InfiniBand link that carries `megabits` per second.
+/// Returns the width and speed of the slowest InfiniBand link that carries `megabits` a second.
 fn width_and_speed(megabits: u32) -> (u8, u16) {
     let (width, speed) = match megabits {
         0..=2_500 => (bindings::IB_WIDTH_1X, bindings::IB_SPEED_SDR),
@@ -190,7 +221,8 @@ fn width_and_speed(megabits: u32) -> (u8, u16) {
     (width as u8, speed as u16)
 }
 
-/// Keeps the core from reporting the state of an upper device as that of the port.
+/// Does nothing. Without this callback, ib_core would report the state of an upper netdev as that
+/// of the port.
 extern "C" fn report_port_event(
     _: *mut bindings::ib_device,
     _: *mut bindings::net_device,
@@ -211,25 +243,31 @@ unsafe extern "C" fn query_pkey(
     index: u16,
     out: *mut u16,
 ) -> c_int {
-    // SAFETY: By the caller's promise.
+    // SAFETY: `out` is writable.
     unsafe { out.write(bindings::IB_DEFAULT_PKEY_FULL as u16) };
     errno(if index == 0 { Ok(()) } else { Err(EINVAL) })
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as `add_gid` or `del_gid` on a device of `P`.
-unsafe extern "C" fn change_gid<P: Provider, const ADD: bool>(
+/// Only ib_core may call this, as `add_gid` of a device that was registered for `P`.
+unsafe extern "C" fn add_gid<P: Provider>(
     attr: *const bindings::ib_gid_attr,
     _: *mut *mut c_void,
 ) -> c_int {
-    // SAFETY: The core passes a valid entry of our device's table.
-    let (device, gid) = unsafe { (Device::<P>::from_raw((*attr).device), Gid::from_attr(attr)) };
-    errno(gid.and_then(|gid| {
-        if ADD {
-            device.add_gid(gid)
-        } else {
-            device.remove_gid(gid)
-        }
-    }))
+    // SAFETY: ib_core passes an entry of this device's table, and keeps it during the call.
+    let entry = unsafe { GidEntry::from_attr::<P>(attr) };
+    errno(entry.and_then(|(device, entry)| device.add_gid(entry)))
+}
+
+/// # Safety
+///
+/// Only ib_core may call this, as `del_gid` of a device that was registered for `P`.
+unsafe extern "C" fn del_gid<P: Provider>(
+    attr: *const bindings::ib_gid_attr,
+    _: *mut *mut c_void,
+) -> c_int {
+    // SAFETY: ib_core passes an entry of this device's table, and keeps it during the call.
+    let entry = unsafe { GidEntry::from_attr::<P>(attr) };
+    errno(entry.and_then(|(device, entry)| device.del_gid(entry)))
 }

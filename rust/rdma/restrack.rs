@@ -1,42 +1,48 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The provider's own lines in `rdma res show -dd`.
+//! Driver attributes for resource tracking, as `rdma res show -dd` prints them.
 
 use crate::{bindings, object::errno};
 use kernel::{error::to_result, prelude::*};
 
-/// Takes named numbers about one object.
+/// The driver attributes of one verbs object.
 ///
 /// # Invariants
 ///
-/// It has the use of a netlink message, in which a table of driver attributes is open.
+/// The pointer is to a netlink message that nothing else writes. The message has an open
+/// `RDMA_NLDEV_ATTR_DRIVER` table.
 pub struct DriverAttrs(*mut bindings::sk_buff);
 
 impl DriverAttrs {
-    /// Adds one.
+    /// Adds a named number.
+    ///
+    /// # Errors
+    ///
+    /// `EMSGSIZE` if the message is full.
     pub fn put(&mut self, name: &CStr, value: u32) -> Result {
-        // SAFETY: The message is ours by the type invariant, and the name is a C string.
+        // SAFETY: By the type invariant `self` may write the message. `name` is a C string.
         to_result(unsafe { bindings::rdma_nl_put_driver_u32(self.0, name.as_char_ptr(), value) })
     }
 
-    /// Adds what `describe` puts to `message`.
+    /// Adds a table to `message`, with the attributes that `describe` puts.
     ///
     /// # Safety
     ///
-    /// `message` must be a netlink message that the caller may add to.
+    /// `message` must be a netlink message that nothing else writes during the call.
     pub(crate) unsafe fn fill(
         message: *mut bindings::sk_buff,
         describe: impl FnOnce(&mut Self) -> Result,
     ) -> c_int {
-        // SAFETY: By the caller's promise.
-        let table = unsafe { bindings::rdma_helper_detail_start(message) };
+        // SAFETY: `message` is a netlink message that only this call writes.
+        let table = unsafe { bindings::rdma_helper_driver_attrs_start(message) };
         if table.is_null() {
             return EMSGSIZE.to_errno();
         }
         // INVARIANT: The table was just opened.
         let result = describe(&mut Self(message));
-        // SAFETY: `table` is the open table of `message`. The core discards it after an error.
-        unsafe { bindings::rdma_helper_detail_end(message, table) };
+        // ib_core discards the message after an error.
+        // SAFETY: `table` is the open table of `message`.
+        unsafe { bindings::rdma_helper_driver_attrs_end(message, table) };
         errno(result)
     }
 }

@@ -19,7 +19,7 @@ pub trait TimerHandler: Send + Sync + 'static {
 ///
 /// # Invariants
 ///
-/// `timer` has been set up with [`Self::callback`] as its function.
+/// `timer` has been set up with `callback` as its function.
 #[repr(C)]
 #[pin_data(PinnedDrop)]
 pub struct Timer<T: TimerHandler> {

@@ -16,39 +16,43 @@ use kernel::{
 
 /// # Invariants
 ///
-/// It owns the workqueue.
-struct Owned(NonNull<bindings::workqueue_struct>);
+/// The pointer comes from `alloc_workqueue`, and this value is the workqueue's only owner.
+struct OwnedQueue(NonNull<bindings::workqueue_struct>);
 
 // SAFETY: A workqueue may be destroyed from any thread.
-unsafe impl Send for Owned {}
+unsafe impl Send for OwnedQueue {}
 
 // SAFETY: A workqueue does its own locking.
-unsafe impl Sync for Owned {}
+unsafe impl Sync for OwnedQueue {}
 
-impl Drop for Owned {
+impl Drop for OwnedQueue {
     fn drop(&mut self) {
-        // SAFETY: The workqueue is ours by the type invariant. Each of its items held a reference
-        // to `self` until it was cancelled.
+        // SAFETY: By the type invariant `self` owns the workqueue. No item is queued on it, because
+        // each `Work` holds a reference to `self` until its item is disabled.
         unsafe { bindings::destroy_workqueue(self.0.as_ptr()) };
     }
 }
 
-/// Where a [`Work`] runs. Clones share the workqueue.
+/// The workqueue on which a [`Work`] runs. Clones share the workqueue.
 #[derive(Clone)]
-pub struct WorkQueue(Option<Arc<Owned>>);
+pub struct WorkQueue(Option<Arc<OwnedQueue>>);
 
 impl WorkQueue {
-    /// The kernel's shared workqueue.
+    /// Returns the kernel's shared, unbound workqueue.
     pub fn system() -> Self {
         Self(None)
     }
 
-    /// A new `WQ_MEM_RECLAIM` workqueue, for work that storage I/O waits for.
+    /// Creates a `WQ_MEM_RECLAIM` workqueue, for work that storage I/O waits for.
+    ///
+    /// # Errors
+    ///
+    /// `ENOMEM` if the workqueue cannot be allocated.
     pub fn for_reclaim(name: &CStr) -> Result<Self> {
         // SAFETY: `name` is a C string, which the helper copies.
         let raw = unsafe { bindings::rdma_helper_alloc_workqueue(name.as_char_ptr()) };
         // INVARIANT: The workqueue was just allocated.
-        let owned = Owned(NonNull::new(raw).ok_or(ENOMEM)?);
+        let owned = OwnedQueue(NonNull::new(raw).ok_or(ENOMEM)?);
         Ok(Self(Some(Arc::new(owned, GFP_KERNEL)?)))
     }
 
@@ -61,10 +65,11 @@ impl WorkQueue {
     }
 }
 
-/// What a [`Work`] runs.
+/// The function of a [`Work`].
 pub trait WorkHandler: Send + Sync + 'static {
-    /// Runs in process context, and never twice at once. Returns the delay after which it wants
-    /// to run again, if any.
+    /// Does the work, in process context and never twice at once.
+    ///
+    /// Returns the delay after which the work is to run again, if any.
     fn run(&self) -> Option<Msecs>;
 }
 
@@ -92,7 +97,7 @@ unsafe impl<T: WorkHandler> Send for Work<T> {}
 unsafe impl<T: WorkHandler> Sync for Work<T> {}
 
 impl<T: WorkHandler> Work<T> {
-    /// A work item that is not queued. `name` and `class` are for lockdep.
+    /// Creates a work item that is not queued. `name` and `class` are for lockdep.
     pub fn new(
         queue: WorkQueue,
         (name, class): (&'static CStr, Pin<&'static LockClassKey>),
@@ -111,20 +116,20 @@ impl<T: WorkHandler> Work<T> {
 
     /// Runs the handler as soon as possible. Works in any context.
     pub fn run_now(&self) {
-        // SAFETY: The item is initialised by the type invariant, and `drop` cancels it.
+        // SAFETY: By the type invariant the item is initialised, and `drop` cancels it.
         unsafe { bindings::mod_delayed_work_on(ANY_CPU, self.queue.as_raw(), self.item.get(), 0) };
     }
 
     /// Runs the handler after `delay`, unless a run is pending already. Works in any context.
     pub fn run_after(&self, delay: Msecs) {
         let (queue, delay) = (self.queue.as_raw(), msecs_to_jiffies(delay));
-        // SAFETY: The item is initialised by the type invariant, and `drop` cancels it.
+        // SAFETY: By the type invariant the item is initialised, and `drop` cancels it.
         unsafe { bindings::queue_delayed_work_on(ANY_CPU, queue, self.item.get(), delay) };
     }
 
     /// Waits for a running handler, and lets no other start. The handler must not call this.
     pub fn disable(&self) {
-        // SAFETY: The item is initialised by the type invariant.
+        // SAFETY: By the type invariant the item is initialised.
         unsafe { bindings::disable_delayed_work_sync(self.item.get()) };
     }
 

@@ -5,11 +5,11 @@
 pub mod connected;
 pub mod datagram;
 mod gsi;
-mod log;
 mod receive;
+mod shadow;
 
-pub use log::{Log, Pending};
 pub use receive::ReceiveQueue;
+pub use shadow::{Fifo, ShadowQueue, ShadowWqe};
 
 use crate::{
     completion::{kind, CompletionRing, Cqe, Origin},
@@ -19,7 +19,6 @@ use crate::{
     wqe::{oob, Sges},
 };
 use connected::ConnectedQueue;
-use core::ops::DerefMut;
 use datagram::DatagramQueue;
 
 /// What the queues need from their surroundings.
@@ -28,9 +27,12 @@ pub trait Host {
     type Memory: Memory;
     /// The doorbell page that the queues were created with.
     type Doorbells: Doorbells;
-    /// The storage of a [`Log`].
-    type Storage: DerefMut<Target = [Pending]>;
+    /// The storage of a [`ShadowQueue`].
+    type Fifo: Fifo;
 }
+
+/// The id of a work request that is being posted to the queues of `H`.
+pub type NewId<'a, H> = <<H as Host>::Fifo as Fifo>::NewId<'a>;
 
 /// Why a request was not posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +52,7 @@ pub enum Opcode {
     Write = 1,
     Read = 2,
     LocalInvalidate = 6,
-    Register = 10,
+    FastReg = 10,
     Receive = 128,
     ReceiveWrite = 129,
 }
@@ -87,8 +89,6 @@ pub enum Extra {
 /// The outcome of one request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Completion {
-    /// The consumer's name for the request.
-    pub wr_id: u64,
     /// What it did.
     pub opcode: Opcode,
     /// Why it failed, if it did.
@@ -102,12 +102,12 @@ pub struct Completion {
 }
 
 /// Takes completions.
-pub trait Sink {
+pub trait Sink<F: Fifo> {
     /// Whether it takes one more.
     fn has_room(&self) -> bool;
 
     /// Takes one. There is room.
-    fn push(&mut self, completion: Completion);
+    fn push(&mut self, id: F::Id<'_>, completion: Completion);
 }
 
 /// Which of a QP's queues complete on a given CQ.
@@ -133,8 +133,8 @@ pub enum Sender<'a, H: Host> {
     Datagram(&'a mut DatagramQueue<H>),
     /// To the device.
     Connected(&'a mut ConnectedQueue<H>),
-    /// Straight to their flush; see [`Log::post_flushed`].
-    Flushing(&'a mut Log<H::Storage>),
+    /// Straight to their flush; see [`ShadowQueue::post_flushed`].
+    Flushing(&'a mut ShadowQueue<H::Fifo>),
     /// Nowhere yet.
     Closed,
 }
@@ -215,10 +215,10 @@ impl<H: Host> WorkQueues<H> {
     pub fn positions(&self) -> Positions {
         Positions {
             send: match &self.send {
-                SendQueue::Datagram(queue) => queue.log.positions(),
-                SendQueue::Connected(queue) => queue.log.positions(),
+                SendQueue::Datagram(queue) => queue.shadow.positions(),
+                SendQueue::Connected(queue) => queue.shadow.positions(),
             },
-            receive: self.receive.log.positions(),
+            receive: self.receive.shadow.positions(),
         }
     }
 
@@ -280,43 +280,43 @@ impl<H: Host> WorkQueues<H> {
         self.state == State::Failed
     }
 
-    /// Where to post sends. [`Self::announce_sends`] ends the list.
+    /// Where to post sends. [`Self::ring_send_doorbells`] ends the list.
     #[inline(always)]
     pub fn sender(&mut self) -> Sender<'_, H> {
         match (self.state, &mut self.send) {
             (State::Sending, SendQueue::Datagram(queue)) => Sender::Datagram(queue),
             (State::Sending, SendQueue::Connected(queue)) => Sender::Connected(queue),
             (State::Paused(_), SendQueue::Datagram(queue)) => Sender::Datagram(queue),
-            (State::Failed, SendQueue::Datagram(queue)) => Sender::Flushing(&mut queue.log),
-            (State::Failed, SendQueue::Connected(queue)) => Sender::Flushing(&mut queue.log),
+            (State::Failed, SendQueue::Datagram(queue)) => Sender::Flushing(&mut queue.shadow),
+            (State::Failed, SendQueue::Connected(queue)) => Sender::Flushing(&mut queue.shadow),
             _ => Sender::Closed,
         }
     }
 
     /// Tells the device of new sends.
     #[inline(always)]
-    pub fn announce_sends(&mut self) {
+    pub fn ring_send_doorbells(&mut self) {
         match &mut self.send {
             SendQueue::Datagram(queue) => queue.announce(&self.doorbells),
             SendQueue::Connected(queue) => queue.announce(&self.doorbells),
         }
     }
 
-    /// Posts a receive. [`Self::announce_receives`] ends the list.
+    /// Posts a receive. [`Self::ring_receive_doorbell`] ends the list.
     #[inline(always)]
-    pub fn post_receive(&mut self, wr_id: u64, sges: impl Sges) -> Result<(), PostError> {
+    pub fn post_receive(&mut self, id: NewId<'_, H>, sges: impl Sges) -> Result<(), PostError> {
         match self.state {
             State::Receiving | State::Sending | State::Paused(_) => {
-                self.receive.post(&self.doorbells, wr_id, sges)
+                self.receive.post(&self.doorbells, id, sges)
             }
-            State::Failed => self.receive.log.post_flushed(wr_id, Opcode::Receive),
+            State::Failed => self.receive.shadow.post_flushed(id, Opcode::Receive),
             State::Reset | State::Closing => Err(PostError::Invalid),
         }
     }
 
     /// Tells the device of new receives.
     #[inline(always)]
-    pub fn announce_receives(&mut self) {
+    pub fn ring_receive_doorbell(&mut self) {
         self.receive.announce(&self.doorbells);
     }
 
@@ -333,7 +333,7 @@ impl<H: Host> WorkQueues<H> {
         first: Cqe,
         sides: Sides,
         budget: &mut u32,
-        sink: &mut impl Sink,
+        sink: &mut impl Sink<H::Fifo>,
     ) -> bool {
         let mut cqe = first;
         loop {
@@ -364,7 +364,7 @@ impl<H: Host> WorkQueues<H> {
     }
 
     #[inline(always)]
-    fn complete(&mut self, cqe: &Cqe, sides: Sides, sink: &mut impl Sink) -> Used {
+    fn complete(&mut self, cqe: &Cqe, sides: Sides, sink: &mut impl Sink<H::Fifo>) -> Used {
         match &mut self.send {
             SendQueue::Datagram(queue) if cqe.is_from_send_queue() => {
                 if sides.send && cqe.kind() == kind::DATAGRAM {
@@ -404,7 +404,7 @@ impl<H: Host> WorkQueues<H> {
         }
         match (&mut self.send, cqe.connected_origin()) {
             (SendQueue::Datagram(queue), _) if cqe.is_from_send_queue() => {
-                queue.log.blame_oldest(error);
+                queue.shadow.blame_oldest(error);
             }
             (SendQueue::Connected(queue), Origin::Requester) => {
                 queue.blame_packet(Psn(cqe.number()), error);
@@ -412,7 +412,7 @@ impl<H: Host> WorkQueues<H> {
             (SendQueue::Connected(queue), Origin::MemoryManagement) => {
                 queue.blame_managed(cqe.number(), error);
             }
-            _ => self.receive.log.blame_oldest(error),
+            _ => self.receive.shadow.blame_oldest(error),
         }
         self.fail();
     }
@@ -421,18 +421,18 @@ impl<H: Host> WorkQueues<H> {
     /// whether that is all done.
     ///
     /// The CQ must hold no entries from before the failure, or their requests are flushed too.
-    pub fn flush(&mut self, sides: Sides, sink: &mut impl Sink) -> bool {
+    pub fn flush(&mut self, sides: Sides, sink: &mut impl Sink<H::Fifo>) -> bool {
         if !self.has_failed() {
             return match &mut self.send {
-                SendQueue::Datagram(queue) if sides.send => queue.log.retire_dropped(sink),
+                SendQueue::Datagram(queue) if sides.send => queue.shadow.retire_dropped(sink),
                 _ => true,
             };
         }
         let sends_done = !sides.send
             || match &mut self.send {
-                SendQueue::Datagram(queue) => queue.log.flush(sink),
+                SendQueue::Datagram(queue) => queue.shadow.flush(sink),
                 SendQueue::Connected(queue) => queue.flush(sink),
             };
-        sends_done && (!sides.receive || self.receive.log.flush(sink))
+        sends_done && (!sides.receive || self.receive.shadow.flush(sink))
     }
 }

@@ -8,7 +8,7 @@ use mana_hw::{
     key::MemoryKey,
     queues::{
         connected::{ConnectedQueue, Management, Remote, Transfer},
-        Completion, Opcode, PostError, Sender,
+        Opcode, PostError, Sender,
     },
     ring::Register,
     status::VendorError,
@@ -252,7 +252,7 @@ fn entries_have_the_documented_layout() {
     let mut rig = Rig::new(true, 8, 2, 0x10);
     rig.bells.take();
     let buffer = sges(9, 1, 128).next().unwrap();
-    let register = Management::Register(MemoryKey(0xabc), buffer);
+    let register = Management::FastReg(MemoryKey(0xabc), buffer);
     queue(&mut rig)
         .manage(1, flags(false, true), register)
         .unwrap();
@@ -268,7 +268,7 @@ fn entries_have_the_documented_layout() {
     queue(&mut rig)
         .post(3, flags(false, true), write, sges(3, 0, 0))
         .unwrap();
-    rig.work.announce_sends();
+    rig.work.ring_send_doorbells();
 
     let words = |ram: &Ram, at, count| {
         (0..count)
@@ -336,7 +336,7 @@ fn entries_have_the_documented_layout() {
         (Register::Send, SQ & MASK, 256),
     ];
     assert_eq!(rig.bells.take(), bells);
-    rig.work.announce_sends();
+    rig.work.ring_send_doorbells();
     assert_eq!(rig.bells.take(), []);
 }
 

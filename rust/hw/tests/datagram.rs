@@ -139,7 +139,7 @@ fn only_an_rc_receive_doorbell_counts_entries_and_at_most_255() {
         let mut rig = Rig::new(connected, 300, 1, 0);
         rig.bells.take();
         (0..300).for_each(|id| rig.work.post_receive(id, sges(id, 1, 1)).unwrap());
-        rig.work.announce_receives();
+        rig.work.ring_receive_doorbell();
         let bells = expected
             .into_iter()
             .map(|(id, position)| (Register::Receive, id, position));
@@ -152,15 +152,15 @@ fn a_failed_qp_flushes_without_the_device_and_a_reset_starts_it_anew() {
     let mut rig = Rig::new(false, 4, 1, 0);
     send(&mut rig, 1, false, 1).unwrap();
     rig.work.post_receive(3, sges(3, 1, 1)).unwrap();
-    rig.work.announce_sends();
-    rig.work.announce_receives();
+    rig.work.ring_send_doorbells();
+    rig.work.ring_receive_doorbell();
     rig.bells.take();
 
     rig.work.fail();
     send(&mut rig, 2, false, 1).unwrap();
     rig.work.post_receive(4, sges(4, 1, 1)).unwrap();
-    rig.work.announce_sends();
-    rig.work.announce_receives();
+    rig.work.ring_send_doorbells();
+    rig.work.ring_receive_doorbell();
     assert_eq!(rig.bells.take(), []);
     let flushed = rig
         .drain(1)
@@ -180,6 +180,6 @@ fn a_failed_qp_flushes_without_the_device_and_a_reset_starts_it_anew() {
     );
     rig.work.start_receiving();
     rig.work.post_receive(7, sges(7, 1, 1)).unwrap();
-    rig.work.announce_receives();
+    rig.work.ring_receive_doorbell();
     assert_eq!(rig.bells.take(), [(Register::Receive, RQ, 32)]);
 }

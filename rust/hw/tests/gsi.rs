@@ -9,13 +9,13 @@ use mana_hw::{
     key::MemoryKey,
     queues::{
         datagram::{DatagramQueue, Destination},
-        Log, Pending, ReceiveQueue, SendQueue, Sender, WorkQueues,
+        ReceiveQueue, SendQueue, Sender, WorkQueues,
     },
     ring::{Register, WorkRing},
     status::VendorError,
 };
 use rig::*;
-use std::{collections::VecDeque, convert::Infallible};
+use std::collections::VecDeque;
 
 const DEPTH: u32 = 32;
 const UNKNOWN_SOURCE: u32 = 0x214;
@@ -58,10 +58,15 @@ impl DeviceRing {
 fn requests_complete_once_and_in_order_across_restarts() {
     for_seeds(200, |rng| {
         let ((mut sq, send), (mut rq, receive)) = (DeviceRing::new(SQ), DeviceRing::new(RQ));
-        let log = || Log::new(DEPTH, |n| Ok::<_, Infallible>(vec![Pending::default(); n])).unwrap();
-        let send = SendQueue::Datagram(DatagramQueue::new(send, log(), 1, MemoryKey(1), true));
+        let send = SendQueue::Datagram(DatagramQueue::new(
+            send,
+            Ids::new(DEPTH),
+            1,
+            MemoryKey(1),
+            true,
+        ));
         let (bells, mut cq) = (Bells::default(), Cq::new(1024));
-        let receive = ReceiveQueue::new(receive, log(), 1, false);
+        let receive = ReceiveQueue::new(receive, Ids::new(DEPTH), 1, false);
         let mut work = WorkQueues::<Plain>::new(bells.clone(), send, receive);
         work.start_receiving();
         work.start_sending(Psn(0), MTU);
@@ -132,8 +137,8 @@ fn requests_complete_once_and_in_order_across_restarts() {
                 _ => {}
             }
             if !work.is_paused() {
-                work.announce_sends();
-                work.announce_receives();
+                work.ring_send_doorbells();
+                work.ring_receive_doorbell();
             }
             for (register, queue, position) in bells.take() {
                 let ring = if register == Register::Send {

@@ -2,6 +2,7 @@
 
 //! Work completions.
 
+use super::outstanding::WrId;
 use crate::{bindings, c_enum};
 use core::{
     marker::PhantomData,
@@ -9,7 +10,7 @@ use core::{
 };
 
 c_enum! {
-    /// Why a work request failed.
+    /// The status of a failed work request.
     pub enum Status {
         LocalLength = IB_WC_LOC_LEN_ERR,
         LocalQpOperation = IB_WC_LOC_QP_OP_ERR,
@@ -27,66 +28,57 @@ c_enum! {
 }
 
 c_enum! {
-    /// What a work request did.
+    /// The opcode of a work completion.
     pub enum Opcode {
         Send = IB_WC_SEND,
         Write = IB_WC_RDMA_WRITE,
         Read = IB_WC_RDMA_READ,
         LocalInvalidate = IB_WC_LOCAL_INV,
-        Register = IB_WC_REG_MR,
+        FastReg = IB_WC_REG_MR,
         Receive = IB_WC_RECV,
         ReceiveWrite = IB_WC_RECV_RDMA_WITH_IMM,
     }
 }
 
-/// Names a queue pair in its completions, until the drop of its data returns.
-#[derive(Clone, Copy)]
-pub struct QpToken(pub(crate) *mut bindings::ib_qp);
-
-// SAFETY: The pointer is only ever copied.
-unsafe impl Send for QpToken {}
-
-// SAFETY: The pointer is only ever copied.
-unsafe impl Sync for QpToken {}
-
-/// A completion that was just added, and can take more details.
+/// A work completion that was just added. Its methods set the optional fields.
 pub struct Completion<'a>(&'a mut bindings::ib_wc);
 
 impl Completion<'_> {
-    /// The request failed.
+    /// Marks the work request as failed.
     #[inline]
     pub fn fail(&mut self, status: Status, vendor_error: u32) {
         (self.0.status, self.0.vendor_err) = (status as u32, vendor_error);
     }
 
-    /// The message had immediate data, given here in host order.
+    /// Sets the immediate data of a received message. `data` is in host byte order.
     #[inline]
     pub fn immediate(&mut self, data: u32) {
         self.0.ex.imm_data = ManuallyDrop::new(data.to_be());
         self.0.wc_flags |= bindings::IB_WC_WITH_IMM as i32;
     }
 
-    /// The message invalidated `key`.
+    /// Sets the R_Key that a received message invalidated.
     #[inline]
-    pub fn invalidated(&mut self, key: u32) {
-        self.0.ex.invalidate_rkey = ManuallyDrop::new(key);
+    pub fn invalidated(&mut self, rkey: u32) {
+        self.0.ex.invalidate_rkey = ManuallyDrop::new(rkey);
         self.0.wc_flags |= bindings::IB_WC_WITH_INVALIDATE as i32;
     }
 
-    /// The message is a datagram from `source`, and its buffer starts with the network header.
+    /// Marks the message as a datagram from `source_qp`, whose buffer starts with the GRH.
     #[inline]
-    pub fn datagram(&mut self, source: u32) {
-        self.0.src_qp = source;
+    pub fn datagram(&mut self, source_qp: u32) {
+        self.0.src_qp = source_qp;
         self.0.wc_flags |= bindings::IB_WC_GRH as i32;
     }
 }
 
-/// The consumer's array, as a poll fills it.
+/// The array that a consumer passed to `ib_poll_cq`.
 ///
 /// # Invariants
 ///
-/// The `room` entries from `next` on are writable for `'a`.
+/// `cq` is the CQ that is being polled. The `room` entries from `next` on are writable for `'a`.
 pub struct Completions<'a> {
+    cq: *mut bindings::ib_cq,
     next: *mut bindings::ib_wc,
     room: u32,
     _array: PhantomData<&'a mut [bindings::ib_wc]>,
@@ -95,47 +87,49 @@ pub struct Completions<'a> {
 impl Completions<'_> {
     /// # Safety
     ///
-    /// The `room` entries from `first` on must be writable for as long as the result lives.
+    /// The arguments must be those of a call to `ib_poll_cq` that outlives the result.
     #[inline]
-    pub(crate) unsafe fn new(first: *mut bindings::ib_wc, room: u32) -> Self {
-        // INVARIANT: By the caller's promise.
+    pub(crate) unsafe fn new(
+        cq: *mut bindings::ib_cq,
+        first: *mut bindings::ib_wc,
+        room: u32,
+    ) -> Self {
+        // INVARIANT: The caller of `ib_poll_cq` passes a writable array of `room` entries.
         Self {
+            cq,
             next: first,
             room,
             _array: PhantomData,
         }
     }
 
-    /// How many more fit.
+    /// Returns how many more completions fit.
     #[inline]
     pub fn room(&self) -> u32 {
         self.room
     }
 
-    /// Adds a successful completion, if there is room.
+    /// Completes the work request `id` successfully, with `length` as its `byte_len`.
     ///
-    /// The consumer takes `qp` and `wr_id` for pointers. They must be those of a request that was
-    /// posted to a queue pair that still exists, and that has had no completion. Nothing checks
-    /// this: see [what is left to the provider](crate#what-is-left-to-the-provider).
+    /// The request ends without a completion, and the result is `None`, in these cases:
+    ///
+    /// - The array is full.
+    /// - The request's work queue belongs to another CQ.
+    /// - The request's QP has been destroyed.
     #[inline(always)]
-    pub fn push(
-        &mut self,
-        qp: QpToken,
-        wr_id: u64,
-        opcode: Opcode,
-        length: u32,
-    ) -> Option<Completion<'_>> {
+    pub fn push(&mut self, id: WrId<'_>, opcode: Opcode, length: u32) -> Option<Completion<'_>> {
+        let (wr_id, qp) = id.for_cq(self.cq)?;
         self.room = self.room.checked_sub(1)?;
-        // SAFETY: There was room, so the entry is writable by the type invariant. Zeroes are a
+        // SAFETY: `room` was not zero, so by the type invariant `next` is writable. Zeroes are a
         // valid `ib_wc`.
         let wc = unsafe {
             self.next.write(mem::zeroed());
             &mut *self.next
         };
-        // INVARIANT: One entry fewer, from the next one on.
+        // INVARIANT: `room` has one entry fewer, and they start at the next one.
         self.next = self.next.wrapping_add(1);
         wc.__bindgen_anon_1.wr_id = ManuallyDrop::new(wr_id);
-        (wc.qp, wc.opcode, wc.byte_len) = (qp.0, opcode as u32, length);
+        (wc.qp, wc.opcode, wc.byte_len) = (qp, opcode as u32, length);
         Some(Completion(wc))
     }
 }

@@ -1,282 +1,394 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The work requests that the kernel posts.
+//! The work requests that kernel consumers post.
+//!
+//! A consumer may leave the fields that a request does not use uninitialised. So this module makes
+//! no reference to a request, and reads a field only if the opcode uses it.
 
+use super::outstanding::{NewWrId, QueueTag};
 use crate::{
     bindings,
-    device::Provider,
-    verbs::ah::Ah,
-    verbs::mr::{Access, Mr},
+    object::Object,
+    verbs::{access::Access, mr::MrData},
 };
-use core::{marker::PhantomData, ptr::NonNull, slice};
+use core::{marker::PhantomData, slice};
 use kernel::{prelude::*, sync::atomic::Relaxed};
 
-/// A piece of a message's memory.
+/// A scatter/gather element.
 pub type Sge = bindings::ib_sge;
 
 /// # Safety
 ///
-/// If `count` is positive, `first` must point to that many entries that last for `'a`.
+/// If `count` is positive, `*first` must point to that many SGEs that stay unchanged for `'a`.
+/// Otherwise `*first` need not be initialised.
 #[inline(always)]
-unsafe fn sges<'a>(first: *const Sge, count: c_int) -> Result<&'a [Sge]> {
+unsafe fn sges<'a>(first: *const *mut Sge, count: c_int) -> Result<&'a [Sge]> {
     match count {
-        // SAFETY: By the caller's promise.
-        1.. => Ok(unsafe { slice::from_raw_parts(first, count as usize) }),
+        // SAFETY: `count` is positive, so `*first` points to that many SGEs.
+        1.. => Ok(unsafe { slice::from_raw_parts(*first, count as usize) }),
         0 => Ok(&[]),
         _ => Err(EINVAL),
     }
 }
 
-/// A list of requests that the provider works through.
-///
-/// When the provider returns an error, the consumer learns that the request it was looking at is
-/// the first that was not posted.
+/// Calls `post` with the token for `id`. An error counts only if the request is not outstanding.
+#[inline(always)]
+fn post_one(id: u64, queue: QueueTag, post: impl FnOnce(NewWrId<'_>) -> Result) -> Result {
+    let mut is_outstanding = false;
+    let result = post(NewWrId {
+        id,
+        queue,
+        is_outstanding: &mut is_outstanding,
+    });
+    if is_outstanding {
+        Ok(())
+    } else {
+        result
+    }
+}
+
+/// The list of an `ib_post_recv`, from the first work request that has not been posted.
 ///
 /// # Invariants
 ///
-/// `next` is null, or heads a well-formed list for a device of `P` that lasts for `'a`. The list
-/// is for a datagram QP if `datagrams` is set.
-pub struct List<'a, C, P> {
-    pub(crate) next: *const C,
-    datagrams: bool,
-    _list: PhantomData<(&'a C, &'a P)>,
+/// `next` is null, or heads a well-formed list for the work queue `queue`. The list stays
+/// unchanged for `'a`, except for requests that have been posted.
+pub struct Receives<'a> {
+    next: *const bindings::ib_recv_wr,
+    queue: QueueTag,
+    _list: PhantomData<&'a ()>,
 }
 
-/// A list of sends.
-pub type Sends<'a, P> = List<'a, bindings::ib_send_wr, P>;
-
-/// A list of receives.
-pub type Receives<'a, P> = List<'a, bindings::ib_recv_wr, P>;
-
-impl<C, P> List<'_, C, P> {
+impl Receives<'_> {
     /// # Safety
     ///
-    /// The arguments must satisfy the type invariant.
+    /// The arguments must be those of a call to `ib_post_recv` that outlives the result.
     #[inline]
-    pub(crate) unsafe fn new(next: *const C, datagrams: bool) -> Self {
+    pub(crate) unsafe fn new(qp: *mut bindings::ib_qp, first: *const bindings::ib_recv_wr) -> Self {
+        // INVARIANT: The caller of `ib_post_recv` passes a well-formed list for `qp`.
         Self {
-            next,
-            datagrams,
+            next: first,
+            queue: QueueTag::receive(qp),
             _list: PhantomData,
         }
     }
-}
 
-impl<P> Receives<'_, P> {
-    /// Calls `post` with the id and the SGEs of each request, up to the first error.
-    #[inline(always)]
-    pub fn try_for_each(&mut self, mut post: impl FnMut(u64, &[Sge]) -> Result) -> Result {
-        // SAFETY: By the type invariant.
-        while let Some(wr) = unsafe { self.next.as_ref() } {
-            // SAFETY: The request is well formed, and any bits are an id.
-            let (id, sges) = unsafe { (*wr.__bindgen_anon_1.wr_id, sges(wr.sg_list, wr.num_sge)?) };
-            post(id, sges)?;
-            self.next = wr.next;
-        }
-        Ok(())
+    #[inline]
+    pub(crate) fn rest(&self) -> *const bindings::ib_recv_wr {
+        self.next
     }
-}
 
-impl<'a, P: Provider> Sends<'a, P> {
-    /// Calls `post` with each request, up to the first error.
+    /// Calls `post` with the id and the SGEs of each work request.
+    ///
+    /// # Errors
+    ///
+    /// The first error of `post`, or `EINVAL` for a negative number of SGEs. That request and
+    /// those behind it stay in the list.
     #[inline(always)]
-    pub fn try_for_each(&mut self, mut post: impl FnMut(Send<'a, P>) -> Result) -> Result {
-        while let Some(raw) = NonNull::new(self.next.cast_mut()) {
-            // INVARIANT: From that of the list.
-            let wr = Send {
-                raw,
-                datagram: self.datagrams,
-                _request: PhantomData,
+    pub fn try_for_each(&mut self, mut post: impl FnMut(NewWrId<'_>, &[Sge]) -> Result) -> Result {
+        while !self.next.is_null() {
+            let wr = self.next;
+            // SAFETY: By the type invariant `wr` is a well-formed receive, which has all these
+            // fields set. The id is the first 64 bits of its union.
+            let (id, sges, next) = unsafe {
+                let id = (&raw const (*wr).__bindgen_anon_1).cast::<u64>().read();
+                (
+                    id,
+                    sges(&raw const (*wr).sg_list, (*wr).num_sge)?,
+                    (*wr).next,
+                )
             };
-            let next = wr.base().next;
-            post(wr)?;
+            post_one(id, self.queue, |id| post(id, sges))?;
+            // INVARIANT: The rest of a well-formed list is well formed.
             self.next = next;
         }
         Ok(())
     }
 }
 
-/// Memory of the peer.
-#[derive(Clone, Copy, Debug)]
-pub struct Remote {
-    /// Where it starts.
-    pub address: u64,
-    /// The peer's key for it.
-    pub key: u32,
-}
-
-/// A fast registration of the pages that the region was last given.
-pub struct Registration<'a, P: Provider> {
-    /// The region.
-    pub mr: &'a P::Mr,
-    /// Its new key.
-    pub key: u32,
-    /// What the key allows.
-    pub access: Access,
-    /// How many pages it has.
-    pub pages: u32,
-    /// Their size.
-    pub page_size: u32,
-    /// The address of its first byte under the key.
-    pub iova: u64,
-    /// Its length.
-    pub length: u64,
-}
-
-/// What a send asks for. Immediate data is in host order.
-pub enum Operation<'a, P: Provider> {
-    /// A message for the peer's next receive.
-    Send,
-    /// One with immediate data.
-    SendWithImmediate(u32),
-    /// One that invalidates this key of the peer.
-    SendWithInvalidate(u32),
-    /// A write to the peer's memory.
-    Write(Remote),
-    /// One that also completes a receive there, with immediate data.
-    WriteWithImmediate(Remote, u32),
-    /// A read of the peer's memory.
-    Read(Remote),
-    /// The end of this local key.
-    LocalInvalidate(u32),
-    /// A fast registration.
-    Register(Registration<'a, P>),
-}
-
-/// Where a datagram goes.
-pub struct Destination<'a, P: Provider> {
-    /// The route.
-    pub ah: &'a P::Ah,
-    /// The QP number there.
-    pub qp: u32,
-    /// Its Q_Key.
-    pub qkey: u32,
-}
-
-/// A request for a send queue.
+/// The list of an `ib_post_send`, from the first work request that has not been posted.
+///
+/// `Mr` and `Ah` are the provider's data for memory regions and address handles.
 ///
 /// # Invariants
 ///
-/// `raw` lasts for `'a`, and starts the struct that its opcode calls for: an `ib_ud_wr` if that is
-/// a SEND and `datagram` is set. The objects that it names are null or on a device of `P`.
-pub struct Send<'a, P> {
-    raw: NonNull<bindings::ib_send_wr>,
-    datagram: bool,
-    _request: PhantomData<&'a P>,
+/// `next` is null, or heads a list for the work queue `queue`. Each request in the list satisfies
+/// the invariant of [`SendWr`] with `is_datagram`, for `'a` or until it has been posted.
+pub struct Sends<'a, Mr, Ah> {
+    next: *const bindings::ib_send_wr,
+    queue: QueueTag,
+    is_datagram: bool,
+    _list: PhantomData<&'a (Mr, Ah)>,
 }
 
-impl<'a, P: Provider> Send<'a, P> {
+impl<Mr, Ah> Sends<'_, Mr, Ah> {
+    /// # Safety
+    ///
+    /// `qp` and `first` must be the arguments of a call to `ib_post_send` that outlives the result.
+    /// `is_datagram` must say whether `qp` is a UD or GSI QP. `Mr` and `Ah` must be the types of
+    /// the QP's provider.
+    #[inline]
+    pub(crate) unsafe fn new(
+        qp: *mut bindings::ib_qp,
+        first: *const bindings::ib_send_wr,
+        is_datagram: bool,
+    ) -> Self {
+        // INVARIANT: The caller of `ib_post_send` passes a well-formed list for `qp`.
+        Self {
+            next: first,
+            queue: QueueTag::send(qp),
+            is_datagram,
+            _list: PhantomData,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn rest(&self) -> *const bindings::ib_send_wr {
+        self.next
+    }
+
+    /// Calls `post` with the id and the contents of each work request.
+    ///
+    /// # Errors
+    ///
+    /// The first error of `post`. That request and those behind it stay in the list.
     #[inline(always)]
-    fn base(&self) -> &'a bindings::ib_send_wr {
-        // SAFETY: By the type invariant.
-        unsafe { self.raw.as_ref() }
+    pub fn try_for_each(
+        &mut self,
+        mut post: impl FnMut(NewWrId<'_>, SendWr<'_, Mr, Ah>) -> Result,
+    ) -> Result {
+        while !self.next.is_null() {
+            let raw = self.next;
+            // SAFETY: By the type invariant `raw` is a valid send. Each send has both fields set,
+            // and the id is the first 64 bits of its union.
+            let (id, next) = unsafe {
+                let id = (&raw const (*raw).__bindgen_anon_1).cast::<u64>().read();
+                (id, (*raw).next)
+            };
+            // INVARIANT: The list's invariant covers each of its requests.
+            let wr = SendWr {
+                raw,
+                is_datagram: self.is_datagram,
+                _request: PhantomData,
+            };
+            post_one(id, self.queue, |id| post(id, wr))?;
+            // INVARIANT: The rest of the list satisfies the invariant too.
+            self.next = next;
+        }
+        Ok(())
+    }
+}
+
+/// The remote buffer of an RDMA READ or WRITE.
+#[derive(Clone, Copy, Debug)]
+pub struct Remote {
+    /// The IOVA of the first byte.
+    pub address: u64,
+    /// The R_Key.
+    pub key: u32,
+}
+
+/// An `IB_WR_REG_MR`: the fast registration of the pages that `ib_map_mr_sg` stored last.
+pub struct FastReg<'a, Mr> {
+    /// The memory region.
+    pub mr: &'a Mr,
+    /// The new key.
+    pub key: u32,
+    /// The access rights of that key.
+    pub access: Access,
+    /// The number of pages.
+    pub pages: u32,
+    /// The size of each page.
+    pub page_size: u32,
+    /// The IOVA of the first byte.
+    pub iova: u64,
+    /// The length in bytes.
+    pub length: u64,
+}
+
+/// The opcode of a send, with its arguments. Immediate data is in host byte order.
+pub enum Operation<'a, Mr> {
+    /// `IB_WR_SEND`
+    Send,
+    /// `IB_WR_SEND_WITH_IMM`
+    SendWithImmediate(u32),
+    /// `IB_WR_SEND_WITH_INV`, with the peer's R_Key
+    SendWithInvalidate(u32),
+    /// `IB_WR_RDMA_WRITE`
+    Write(Remote),
+    /// `IB_WR_RDMA_WRITE_WITH_IMM`
+    WriteWithImmediate(Remote, u32),
+    /// `IB_WR_RDMA_READ`
+    Read(Remote),
+    /// `IB_WR_LOCAL_INV`, with the key
+    LocalInvalidate(u32),
+    /// `IB_WR_REG_MR`
+    FastReg(FastReg<'a, Mr>),
+}
+
+/// The destination of a datagram.
+pub struct Destination<'a, Ah> {
+    /// The address handle.
+    pub ah: &'a Ah,
+    /// The remote QP number.
+    pub qp: u32,
+    /// The remote Q_Key.
+    pub qkey: u32,
+}
+
+/// A work request for a send queue.
+///
+/// # Invariants
+///
+/// - `raw` stays valid and unchanged for `'a`. Its opcode, its flags, and the fields that the
+///   opcode uses are initialised.
+/// - `raw` starts the struct that its opcode calls for. For `IB_WR_SEND` that is an `ib_ud_wr` if
+///   `is_datagram` is set.
+/// - An MR or address handle that the request names is null, or is live for `'a`. The provider's
+///   data for it is an `Mr` or an `Ah`.
+pub struct SendWr<'a, Mr, Ah> {
+    raw: *const bindings::ib_send_wr,
+    is_datagram: bool,
+    _request: PhantomData<&'a (Mr, Ah)>,
+}
+
+impl<'a, Mr, Ah> SendWr<'a, Mr, Ah> {
+    #[inline(always)]
+    fn opcode(&self) -> u32 {
+        // SAFETY: By the type invariant the request is valid, and its opcode is initialised.
+        unsafe { (*self.raw).opcode }
     }
 
     #[inline(always)]
     fn has(&self, flag: c_int) -> bool {
-        self.base().send_flags & flag != 0
+        // SAFETY: By the type invariant the request is valid, and its flags are initialised.
+        unsafe { (*self.raw).send_flags & flag != 0 }
     }
 
-    /// The consumer's name for the request.
-    #[inline(always)]
-    pub fn id(&self) -> u64 {
-        // SAFETY: Any bits are an id.
-        unsafe { *self.base().__bindgen_anon_1.wr_id }
-    }
-
-    /// Whether it waits for earlier requests.
+    /// Returns whether `IB_SEND_FENCE` is set.
     #[inline(always)]
     pub fn is_fenced(&self) -> bool {
         self.has(bindings::IB_SEND_FENCE)
     }
 
-    /// Whether it completes even on success.
+    /// Returns whether `IB_SEND_SIGNALED` is set.
     #[inline(always)]
     pub fn is_signalled(&self) -> bool {
         self.has(bindings::IB_SEND_SIGNALED)
     }
 
-    /// Whether it asks the receiver for an event.
+    /// Returns whether `IB_SEND_SOLICITED` is set.
     #[inline(always)]
     pub fn is_solicited(&self) -> bool {
         self.has(bindings::IB_SEND_SOLICITED)
     }
 
-    /// The memory of a message. Inline data, whose SGEs hold kernel addresses, is refused, and so
-    /// are requests that have no message: their list need not be valid.
+    /// Returns the SGEs of the message.
+    ///
+    /// # Errors
+    ///
+    /// `EINVAL` in these cases:
+    ///
+    /// - The request has inline data, whose SGEs hold kernel virtual addresses.
+    /// - The opcode sends no message, so the list need not be initialised.
+    /// - The number of SGEs is negative.
     #[inline(always)]
     pub fn sges(&self) -> Result<&'a [Sge]> {
-        let wr = self.base();
-        let is_local = matches!(
-            wr.opcode,
-            bindings::IB_WR_LOCAL_INV | bindings::IB_WR_REG_MR
+        let has_message = matches!(
+            self.opcode(),
+            bindings::IB_WR_SEND
+                | bindings::IB_WR_SEND_WITH_IMM
+                | bindings::IB_WR_SEND_WITH_INV
+                | bindings::IB_WR_RDMA_WRITE
+                | bindings::IB_WR_RDMA_WRITE_WITH_IMM
+                | bindings::IB_WR_RDMA_READ
         );
-        if is_local || self.has(bindings::IB_SEND_INLINE) {
+        if !has_message || self.has(bindings::IB_SEND_INLINE) {
             return Err(EINVAL);
         }
-        // SAFETY: The request is well formed by the type invariant.
-        unsafe { sges(wr.sg_list, wr.num_sge) }
+        // SAFETY: The opcode uses the SGE list, so by the type invariant the list is initialised.
+        unsafe { sges(&raw const (*self.raw).sg_list, (*self.raw).num_sge) }
     }
 
-    /// Where it goes, if it is a plain SEND on a datagram QP.
+    /// Returns the destination of a datagram.
+    ///
+    /// # Errors
+    ///
+    /// `EINVAL` unless this is an `IB_WR_SEND` on a UD or GSI QP, with an address handle.
     #[inline(always)]
-    pub fn destination(&self) -> Result<Destination<'a, P>> {
-        if !self.datagram || self.base().opcode != bindings::IB_WR_SEND {
+    pub fn destination(&self) -> Result<Destination<'a, Ah>> {
+        if !self.is_datagram || self.opcode() != bindings::IB_WR_SEND {
             return Err(EINVAL);
         }
-        // SAFETY: By the type invariant it is then an `ib_ud_wr`.
-        let wr = unsafe { self.raw.cast::<bindings::ib_ud_wr>().as_ref() };
-        let ah = NonNull::new(wr.ah).ok_or(EINVAL)?;
-        Ok(Destination {
-            // SAFETY: The handle is on a device of `P` by the type invariant.
-            ah: unsafe { Ah::<P>::data(ah.as_ptr()) },
-            qp: wr.remote_qpn,
-            qkey: wr.remote_qkey,
+        let wr = self.raw.cast::<bindings::ib_ud_wr>();
+        // SAFETY: By the type invariant a datagram SEND is an `ib_ud_wr` with these fields set.
+        let (ah, qp, qkey) = unsafe { ((*wr).ah, (*wr).remote_qpn, (*wr).remote_qkey) };
+        if ah.is_null() {
+            return Err(EINVAL);
+        }
+        // SAFETY: By the type invariant the address handle is live, and its data is an `Ah`.
+        let ah = unsafe { Object::<_, Ah>::data(ah) };
+        Ok(Destination { ah, qp, qkey })
+    }
+
+    /// Returns the opcode with its arguments.
+    ///
+    /// # Errors
+    ///
+    /// `EINVAL` for an opcode that [`Operation`] lacks, or a fast registration without an MR.
+    #[inline(always)]
+    pub fn operation(&self) -> Result<Operation<'a, Mr>> {
+        // SAFETY: This runs only for opcodes that use `ex`, so by the type invariant it is
+        // initialised. Both of its members are 32-bit integers.
+        let ex = || unsafe { (&raw const (*self.raw).ex).cast::<u32>().read() };
+        let remote = || {
+            let wr = self.raw.cast::<bindings::ib_rdma_wr>();
+            // SAFETY: This runs only for READs and WRITEs. By the type invariant those are an
+            // `ib_rdma_wr` with both fields set.
+            let (address, key) = unsafe { ((*wr).remote_addr, (*wr).rkey) };
+            Remote { address, key }
+        };
+        Ok(match self.opcode() {
+            bindings::IB_WR_SEND => Operation::Send,
+            bindings::IB_WR_SEND_WITH_IMM => Operation::SendWithImmediate(u32::from_be(ex())),
+            bindings::IB_WR_SEND_WITH_INV => Operation::SendWithInvalidate(ex()),
+            bindings::IB_WR_RDMA_WRITE => Operation::Write(remote()),
+            bindings::IB_WR_RDMA_WRITE_WITH_IMM => {
+                Operation::WriteWithImmediate(remote(), u32::from_be(ex()))
+            }
+            bindings::IB_WR_RDMA_READ => Operation::Read(remote()),
+            bindings::IB_WR_LOCAL_INV => Operation::LocalInvalidate(ex()),
+            // SAFETY: The opcode is `IB_WR_REG_MR`.
+            bindings::IB_WR_REG_MR => Operation::FastReg(unsafe { self.fast_reg() }?),
+            _ => return Err(EINVAL),
         })
     }
 
-    /// What it asks for.
+    /// # Safety
+    ///
+    /// The opcode must be `IB_WR_REG_MR`.
     #[inline(always)]
-    pub fn operation(&self) -> Result<Operation<'a, P>> {
-        // SAFETY: Both members of the union are 32 bits of any value.
-        let word = unsafe { *self.base().ex.invalidate_rkey };
-        let remote = || {
-            // SAFETY: This is only called for opcodes that make it an `ib_rdma_wr`.
-            let wr = unsafe { self.raw.cast::<bindings::ib_rdma_wr>().as_ref() };
-            Remote {
-                address: wr.remote_addr,
-                key: wr.rkey,
-            }
+    unsafe fn fast_reg(&self) -> Result<FastReg<'a, Mr>> {
+        let wr = self.raw.cast::<bindings::ib_reg_wr>();
+        // SAFETY: By the type invariant this opcode makes it an `ib_reg_wr` with these fields set.
+        let (mr, key, access) = unsafe { ((*wr).mr, (*wr).key, (*wr).access) };
+        if mr.is_null() {
+            return Err(EINVAL);
+        }
+        // SAFETY: By the type invariant the MR is live, and the provider's data for it is an `Mr`.
+        // A consumer does not map an MR while it posts the registration.
+        let (data, page_size, iova, length) = unsafe {
+            let data = Object::<_, MrData<Mr>>::data(mr);
+            (data, (*mr).page_size, (*mr).iova, (*mr).length)
         };
-        Ok(match self.base().opcode {
-            bindings::IB_WR_SEND => Operation::Send,
-            bindings::IB_WR_SEND_WITH_IMM => Operation::SendWithImmediate(u32::from_be(word)),
-            bindings::IB_WR_SEND_WITH_INV => Operation::SendWithInvalidate(word),
-            bindings::IB_WR_RDMA_WRITE => Operation::Write(remote()),
-            bindings::IB_WR_RDMA_WRITE_WITH_IMM => {
-                Operation::WriteWithImmediate(remote(), u32::from_be(word))
-            }
-            bindings::IB_WR_RDMA_READ => Operation::Read(remote()),
-            bindings::IB_WR_LOCAL_INV => Operation::LocalInvalidate(word),
-            bindings::IB_WR_REG_MR => {
-                // SAFETY: By the type invariant this opcode makes it an `ib_reg_wr`.
-                let wr = unsafe { self.raw.cast::<bindings::ib_reg_wr>().as_ref() };
-                let mr = NonNull::new(wr.mr).ok_or(EINVAL)?.as_ptr();
-                // SAFETY: The region is on a device of `P` by the type invariant, and its
-                // consumer does not map it again while posting it.
-                let (region, page_size, iova, length) =
-                    unsafe { (Mr::<P>::data(mr), (*mr).page_size, (*mr).iova, (*mr).length) };
-                Operation::Register(Registration {
-                    mr: &region.data,
-                    key: wr.key,
-                    access: Access(wr.access as u32),
-                    pages: region.pages.load(Relaxed),
-                    page_size,
-                    iova,
-                    length,
-                })
-            }
-            _ => return Err(EINVAL),
+        Ok(FastReg {
+            mr: &data.provider,
+            key,
+            access: Access(access as u32),
+            pages: data.pages.load(Relaxed),
+            page_size,
+            iova,
+            length,
         })
     }
 }

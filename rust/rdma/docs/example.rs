@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A provider without an engine: each request of the kernel completes at once, as flushed.
+//! A provider without hardware. Each work request of a kernel consumer is flushed at once.
 
 #![forbid(unsafe_code)]
 
 use core::mem;
 use kernel::{
-    alloc::Flags,
+    auxiliary,
     device::Bound,
     prelude::*,
     sync::{
@@ -16,30 +16,47 @@ use kernel::{
     time::Delta,
 };
 use rdma::{
-    counters::{self, Name, Scope},
-    datapath::wc::{Completions, Opcode, QpToken, Status},
-    datapath::wr::{Receives, Sends},
-    device::{Attributes, Config, Device, DriverId, Provider, Registration},
+    datapath::{
+        outstanding::{NewWrId, Outstanding, QueuePermit},
+        wc::{Completions, Opcode, Status},
+        wr::{Receives, Sends},
+    },
+    device::{self, Attributes, Config, DriverId, Provider},
     event::CqEvents,
     netdev::NetDevice,
-    port::{self, Gid, Protocol},
-    restrack::DriverAttrs,
+    port::Protocol,
     timer::{Timer, TimerHandler},
-    uverbs::context::{self, IoPage},
     uverbs::udata::{Udata, User},
-    verbs::ah::{self, Route},
-    verbs::cq,
-    verbs::mr::{self, Access, Keys, Source, WindowType},
-    verbs::pd,
-    verbs::qp::{self, Change, Kind},
-    verbs::wq,
+    verbs::{
+        access::Access,
+        cq::{self, Notify},
+        mr::{self, Keys},
+        pd,
+        qp::{self, Modify, QpType, State},
+    },
+    Unsupported,
 };
 
-const MAX_CQE: u32 = 1024;
+module! {
+    type: Module,
+    name: "rdma_example",
+    license: "GPL v2",
+}
 
-/// What the provider needs of the Ethernet driver.
+/// A real module would register its auxiliary driver here.
+pub struct Module;
+
+impl kernel::Module for Module {
+    fn init(_: &'static ThisModule) -> Result<Self> {
+        Ok(Self)
+    }
+}
+
+const MAX_WR: u32 = 1024;
+
+/// What the provider needs from the Ethernet driver.
 pub trait Nic: Send + Sync {
-    /// Its one port.
+    /// Returns the netdev of the only port.
     fn netdev(&self) -> &NetDevice;
 }
 
@@ -49,12 +66,8 @@ pub struct Example {
     next_qp: Atomic<u32>,
 }
 
-/// A driver calls this from its probe, and keeps the result as its data.
-pub fn register<'bound>(
-    module: &'static ThisModule,
-    parent: &'bound kernel::device::Device<Bound>,
-    nic: Arc<dyn Nic>,
-) -> Result<Registration<'bound, Example>> {
+/// Registers the device. An auxiliary driver calls this in its probe.
+pub fn register(owner: &auxiliary::Device<Bound>, nic: Arc<dyn Nic>) -> Result {
     let config = Config {
         name: c"example",
         guid: nic.netdev().guid(),
@@ -63,9 +76,10 @@ pub fn register<'bound>(
         device_memory: false,
     };
     let next_qp = Atomic::new(2);
-    Registration::new(module, parent, config, Example { nic, next_qp })
+    device::register(owner, config, Example { nic, next_qp })
 }
 
+#[vtable]
 impl Provider for Example {
     const DRIVER_ID: DriverId = DriverId::Unknown;
     const ABI_VERSION: u32 = 1;
@@ -74,22 +88,20 @@ impl Provider for Example {
     type Mr = Mr;
     type Cq = Cq;
     type Qp = Qp;
-    type Context = Never;
-    type Mw = Never;
-    type Dm = Never;
-    type Wq = Never;
-    type Ah = Never;
+    type Context = Unsupported;
+    type Mw = Unsupported;
+    type Dm = Unsupported;
+    type Wq = Unsupported;
+    type Ah = Unsupported;
 
     fn attributes(&self) -> Attributes {
         Attributes {
-            max_qp_wr: MAX_CQE,
-            max_cqe: MAX_CQE,
+            max_qp_wr: MAX_WR,
+            max_cqe: MAX_WR,
             ..Attributes::default()
         }
     }
-}
 
-impl port::Operations for Example {
     fn protocol(&self, _port: u32) -> Protocol {
         Protocol::Roce {
             gsi: false,
@@ -101,47 +113,24 @@ impl port::Operations for Example {
     fn netdev(&self, port: u32) -> Option<&NetDevice> {
         (port == 1).then(|| self.nic.netdev())
     }
-
-    fn add_gid(&self, _: Gid) -> Result {
-        Ok(())
-    }
-
-    fn remove_gid(&self, _: Gid) -> Result {
-        Ok(())
-    }
-}
-
-impl counters::Operations for Example {
-    fn counters(&self, _: Scope) -> &'static [Name] {
-        &[]
-    }
-
-    fn read_counters(&self, _: Scope, _: &mut [u64]) -> Result {
-        Ok(())
-    }
 }
 
 /// A protection domain.
 pub struct Pd;
 
 impl pd::Operations<Example> for Pd {
-    fn new(
-        _: &Example,
-        _: Option<User<'_, Example>>,
-        _: Option<&CStr>,
-    ) -> Result<impl PinInit<Self>> {
+    fn new(_: &Example, _: pd::Owner<'_, Example>) -> Result<impl PinInit<Self>> {
         Ok(Self)
     }
 }
 
-/// The region for all bus addresses, which the core makes for each domain of the kernel.
+/// The DMA MR of a protection domain.
 pub struct Mr;
 
+#[vtable]
 impl mr::Operations<Example> for Mr {
-    fn new(_: &Device<Example>, _: &Pd, source: Source<'_, Example>, _: Access) -> Result<Self> {
-        matches!(source, Source::Dma)
-            .then_some(Self)
-            .ok_or(EOPNOTSUPP)
+    fn get_dma(_: &Example, _: &Pd, _: Access) -> Result<Self> {
+        Ok(Self)
     }
 
     fn keys(&self) -> Keys {
@@ -150,150 +139,138 @@ impl mr::Operations<Example> for Mr {
             remote: 0,
         }
     }
-
-    fn set_page(&self, _: u32, _: u64) -> Result {
-        Err(EINVAL)
-    }
-
-    fn revoke(&mut self) -> Result {
-        Ok(())
-    }
 }
 
-struct Entry {
-    number: u32,
-    token: QpToken,
-    wr_id: u64,
-}
+type SharedQueue = Arc<SpinLockIrq<Outstanding<()>>>;
 
-struct Ring {
-    entries: KVec<Entry>,
+struct CqState {
+    /// The work queues that complete on the CQ.
+    queues: KVec<SharedQueue>,
     armed: bool,
 }
 
 #[pin_data]
-struct Queue {
+struct CqInner {
     #[pin]
-    ring: SpinLockIrq<Ring>,
+    state: SpinLockIrq<CqState>,
     events: CqEvents,
 }
 
-// A handler may post, so the timer calls it rather than the verb that completed a request.
-impl TimerHandler for Queue {
+// A completion handler may post. So the timer calls it, and the post verb does not.
+impl TimerHandler for CqInner {
     fn expire(&self) {
         self.events.completion();
     }
 }
 
-/// A completion queue. Its queue pairs hold clones.
+/// A completion queue. Its work queues hold clones.
 #[derive(Clone)]
-pub struct Cq(Arc<Timer<Queue>>);
+pub struct Cq(Arc<Timer<CqInner>>);
 
+#[vtable]
 impl cq::Operations<Example> for Cq {
     fn new(
         _: &Example,
-        init: cq::Init,
+        attr: cq::InitAttr,
         _: Option<User<'_, Example>>,
     ) -> Result<impl PinInit<Self>> {
-        if init.entries > MAX_CQE {
+        if attr.entries > MAX_WR {
             return Err(EINVAL);
         }
-        let entries = KVec::with_capacity(MAX_CQE as usize, GFP_KERNEL)?;
-        let queue = pin_init!(Queue {
-            ring <- new_spinlock_irq!(Ring { entries, armed: false }),
-            events: init.events,
+        let queues = KVec::with_capacity(2, GFP_KERNEL)?;
+        let inner = pin_init!(CqInner {
+            state <- new_spinlock_irq!(CqState { queues, armed: false }),
+            events: attr.events,
         });
-        Arc::pin_init(Timer::new(queue), GFP_KERNEL).map(Self)
+        Arc::pin_init(Timer::new(inner), GFP_KERNEL).map(Self)
     }
 
     fn entries(&self) -> u32 {
-        MAX_CQE
+        MAX_WR
     }
 
     fn poll(&self, out: &mut Completions<'_>) -> Result {
-        self.0.ring.lock().entries.retain(|entry| {
-            let added = out.push(entry.token, entry.wr_id, Opcode::Send, 0);
-            added.map(|mut wc| wc.fail(Status::Flushed, 0)).is_none()
-        });
+        for queue in &self.0.state.lock().queues {
+            let mut queue = queue.lock();
+            while out.room() != 0 {
+                let Some(id) = queue.pop() else { break };
+                if let Some(mut wc) = out.push(id, Opcode::Send, 0) {
+                    wc.fail(Status::Flushed, 0);
+                }
+            }
+        }
         Ok(())
     }
 
-    fn arm(&self) -> Result<bool> {
-        let mut ring = self.0.ring.lock();
-        ring.armed = true;
-        Ok(!ring.entries.is_empty())
-    }
-
-    fn moderate(&self, _: u16, _: u16) -> Result {
-        Err(EOPNOTSUPP)
-    }
-
-    fn describe(&self, detail: &mut DriverAttrs) -> Result {
-        let waiting = self.0.ring.lock().entries.len();
-        detail.put(c"waiting", waiting.try_into()?)
+    fn req_notify(&self, _: Notify) -> Result<bool> {
+        let mut state = self.0.state.lock();
+        state.armed = true;
+        Ok(state.queues.iter().any(|queue| {
+            let queue = queue.lock();
+            queue.head() != queue.tail()
+        }))
     }
 }
 
-/// The way from a queue pair to one of its completion queues.
-struct Outlet {
+/// The send queue or the receive queue of a QP.
+struct WorkQueue {
+    queue: SharedQueue,
     cq: Cq,
-    number: u32,
-    token: QpToken,
 }
 
-impl Outlet {
-    fn complete(&self, wr_id: u64) -> Result {
-        let entry = Entry {
-            number: self.number,
-            token: self.token,
-            wr_id,
-        };
-        let mut ring = self.cq.0.ring.lock();
-        ring.entries
-            .push_within_capacity(entry)
-            .map_err(|_| ENOMEM)?;
-        if mem::take(&mut ring.armed) {
+impl WorkQueue {
+    fn new(permit: QueuePermit, cq: Option<&Cq>) -> Result<Self> {
+        let cq = cq.ok_or(EINVAL)?.clone();
+        let queue = Outstanding::new(permit, MAX_WR)?;
+        let queue = Arc::pin_init(new_spinlock_irq!(queue), GFP_KERNEL)?;
+        let added = cq.0.state.lock().queues.push_within_capacity(queue.clone());
+        added.map(|()| Self { queue, cq }).or(Err(ENOMEM))
+    }
+
+    fn post(&self, id: NewWrId<'_>) -> Result {
+        self.queue.lock().push(id, ()).ok_or(ENOMEM)?;
+        if mem::take(&mut self.cq.0.state.lock().armed) {
             self.cq.0.start(Delta::ZERO);
         }
         Ok(())
     }
 }
 
-// This is the destroy verb's work: no completion may name the queue pair afterwards.
-impl Drop for Outlet {
+impl Drop for WorkQueue {
     fn drop(&mut self) {
-        let mut ring = self.cq.0.ring.lock();
-        ring.entries.retain(|entry| entry.number != self.number);
+        let mut state = self.cq.0.state.lock();
+        state
+            .queues
+            .retain(|queue| !Arc::ptr_eq(queue, &self.queue));
     }
 }
 
-/// A queue pair. It is made in place, so it can have a lock of its own.
+/// A queue pair. It is initialised in place, so it can hold a lock.
 #[pin_data]
 pub struct Qp {
-    send: Outlet,
-    receive: Outlet,
+    number: u32,
+    send: WorkQueue,
+    receive: WorkQueue,
     #[pin]
     attributes: Mutex<qp::Attributes>,
 }
 
+#[vtable]
 impl qp::Operations<Example> for Qp {
     fn new(
         example: &Example,
-        init: qp::Init<'_, Example>,
-        _: Option<User<'_, Example>>,
+        attr: qp::InitAttr<'_, Example>,
+        owner: qp::Owner<'_, Example>,
     ) -> Result<impl PinInit<Self>> {
         // All that can fail comes before the initialiser.
-        let (Kind::Rc, Some(send_cq), Some(recv_cq)) = (init.kind, init.send_cq, init.recv_cq)
-        else {
+        let (QpType::Rc, qp::Owner::Kernel(kernel)) = (attr.qp_type, owner) else {
             return Err(EOPNOTSUPP);
         };
+        let send = WorkQueue::new(kernel.send, attr.send_cq)?;
+        let receive = WorkQueue::new(kernel.receive, attr.recv_cq)?;
         let number = example.next_qp.fetch_add(1, Relaxed);
-        let [send, receive] = [send_cq, recv_cq].map(|cq| Outlet {
-            cq: cq.clone(),
-            number,
-            token: init.token,
-        });
         Ok(pin_init!(Self {
+            number,
             send,
             receive,
             attributes <- new_mutex!(qp::Attributes::default()),
@@ -301,68 +278,27 @@ impl qp::Operations<Example> for Qp {
     }
 
     fn number(&self) -> u32 {
-        self.receive.number
+        self.number
     }
 
-    fn modify(&self, _: &Example, change: &Change) -> Result {
+    fn modify(&self, _: &Example, request: &Modify, _: Option<Udata<'_>>) -> Result {
         let mut attributes = self.attributes.lock();
-        if !change.is_allowed(Kind::Rc, attributes.state) {
+        if !request.is_allowed(QpType::Rc, attributes.state) {
             return Err(EINVAL);
         }
-        attributes.apply(change);
+        if request.state == Some(State::Reset) {
+            self.send.queue.lock().clear();
+            self.receive.queue.lock().clear();
+        }
+        attributes.apply(request);
         Ok(())
     }
 
-    fn query(&self) -> qp::Attributes {
-        *self.attributes.lock()
+    fn post_send(&self, list: &mut Sends<'_, Mr, Unsupported>) -> Result {
+        list.try_for_each(|id, _| self.send.post(id))
     }
 
-    fn post_send(&self, list: &mut Sends<'_, Example>) -> Result {
-        list.try_for_each(|wr| self.send.complete(wr.id()))
-    }
-
-    fn post_recv(&self, list: &mut Receives<'_, Example>) -> Result {
-        list.try_for_each(|id, _| self.receive.complete(id))
-    }
-
-    fn describe(&self, _: &mut DriverAttrs) -> Result {
-        Ok(())
-    }
-}
-
-/// The kinds of object that this provider lacks. With no context it serves no program.
-pub enum Never {}
-
-impl context::Operations<Example> for Never {
-    fn new(_: &Example, _: &Udata<'_>) -> Result<impl PinInit<Self>> {
-        Err::<Self, _>(EOPNOTSUPP)
-    }
-
-    fn doorbells(&self) -> &IoPage {
-        match *self {}
-    }
-}
-
-impl mr::WindowOperations<Example> for Never {
-    fn new(_: &Example, _: &Pd, _: WindowType) -> Result<(Self, u32)> {
-        Err(EOPNOTSUPP)
-    }
-}
-
-impl mr::DeviceMemoryOperations<Example> for Never {
-    fn new(_: &Example, _: u64, _: u32, _: u32) -> Result<Self> {
-        Err(EOPNOTSUPP)
-    }
-}
-
-impl wq::Operations<Example> for Never {
-    fn new(_: User<'_, Example>, _: u32, _: u32) -> Result<impl PinInit<Self>> {
-        Err::<Self, _>(EOPNOTSUPP)
-    }
-}
-
-impl ah::Operations<Example> for Never {
-    fn new(_: &Example, _: &Route, _: Flags) -> Result<Self> {
-        Err(EOPNOTSUPP)
+    fn post_recv(&self, list: &mut Receives<'_>) -> Result {
+        list.try_for_each(|id, _| self.receive.post(id))
     }
 }

@@ -1,79 +1,147 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! User contexts: a program's handle on a device.
+//! User contexts. A process gets one from `ibv_open_device`.
 
 use crate::{
     bindings,
     device::{Device, Provider},
     object::{errno, Object},
     uverbs::udata::Udata,
+    Unsupported,
 };
-use kernel::prelude::*;
+use kernel::{
+    prelude::*,
+    sync::atomic::{AtomicFlag, Relaxed},
+};
 
-/// A page of device registers that is safe in a program's hands.
+/// A page of device registers that user space may map.
+///
+/// # Invariants
+///
+/// The address is that of a page of device memory. Through that page a process can affect only its
+/// own verbs objects.
 pub struct IoPage(bindings::phys_addr_t);
 
 impl IoPage {
+    /// Declares the page at `address` safe to map.
+    ///
     /// # Safety
     ///
-    /// The page at `address` must be device memory through which a program can affect only its
-    /// own objects, for as long as the result exists.
+    /// The page must satisfy the type invariant for as long as the result exists.
     pub unsafe fn new(address: bindings::phys_addr_t) -> Self {
+        // INVARIANT: It is this function's precondition.
         Self(address)
     }
 }
 
 /// The provider's data for a user context.
 pub trait Operations<P: Provider>: Send + Sync + Sized {
+    /// Only [`Unsupported`] sets this to `false`.
+    const IS_SUPPORTED: bool = true;
+
     /// Opens a context.
+    ///
+    /// # Errors
+    ///
+    /// An error goes to user space.
     fn new(provider: &P, udata: &Udata<'_>) -> Result<impl PinInit<Self>>;
 
-    /// The page that the program gets, write-combined, when it maps offset 0.
+    /// Returns the doorbell page. User space maps it at offset 0, write-combined.
     fn doorbells(&self) -> &IoPage;
 }
 
-type Context<P> = Object<bindings::ib_ucontext, <P as Provider>::Context>;
+impl<P: Provider> Operations<P> for Unsupported {
+    const IS_SUPPORTED: bool = false;
+
+    fn new(_: &P, _: &Udata<'_>) -> Result<impl PinInit<Self>> {
+        Err::<Self, _>(EOPNOTSUPP)
+    }
+
+    fn doorbells(&self) -> &IoPage {
+        match *self {}
+    }
+}
+
+#[pin_data]
+pub(crate) struct ContextData<T> {
+    /// Whether uverbs is destroying the context's objects, because the process has closed the
+    /// device or the device is being removed.
+    is_closing: AtomicFlag,
+    #[pin]
+    pub(crate) provider: T,
+}
+
+impl<T> ContextData<T> {
+    pub(crate) fn is_closing(&self) -> bool {
+        self.is_closing.load(Relaxed)
+    }
+}
+
+pub(crate) type Context<P> = Object<bindings::ib_ucontext, ContextData<<P as Provider>::Context>>;
 
 pub(crate) fn install<P: Provider>(ops: &mut bindings::ib_device_ops) {
-    ops.size_ib_ucontext = Context::<P>::SIZE;
-    ops.alloc_ucontext = Some(alloc_ucontext::<P>);
-    ops.dealloc_ucontext = Some(dealloc_ucontext::<P>);
-    ops.disassociate_ucontext = Some(disassociate_ucontext);
-    ops.mmap = Some(mmap::<P>);
+    if P::Context::IS_SUPPORTED {
+        ops.size_ib_ucontext = Context::<P>::SIZE;
+        ops.alloc_ucontext = Some(alloc_ucontext::<P>);
+        ops.ufile_hw_cleanup = Some(ufile_hw_cleanup::<P>);
+        ops.dealloc_ucontext = Some(dealloc_ucontext::<P>);
+        ops.disassociate_ucontext = Some(disassociate_ucontext);
+        ops.mmap = Some(mmap::<P>);
+    }
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `alloc_ucontext` of a device that was registered for `P`.
 unsafe extern "C" fn alloc_ucontext<P: Provider>(
     raw: *mut bindings::ib_ucontext,
     udata: *mut bindings::ib_udata,
 ) -> c_int {
-    // SAFETY: The core passes a new context on our device, and the program's udata.
+    // SAFETY: ib_core passes a new context on a live device, and a `udata` that outlives the call.
     let (device, udata) = unsafe { (Device::<P>::from_raw((*raw).device), Udata::new(udata)) };
-    // SAFETY: The core allocated `size_ib_ucontext` bytes, and calls `dealloc_ucontext` first.
-    errno(P::Context::new(device, &udata).map(|data| unsafe { Context::<P>::init(raw, data) }))
+    errno(P::Context::new(device, &udata).map(|provider| {
+        let data = pin_init!(ContextData {
+            is_closing: AtomicFlag::new(false),
+            provider <- provider,
+        });
+        // SAFETY: ib_core allocated `size_ib_ucontext` bytes. It calls `dealloc_ucontext` before
+        // it frees them.
+        unsafe { Context::<P>::init(raw, data) }
+    }))
+}
+
+/// uverbs calls this before it destroys the objects that a process has left behind.
+///
+/// # Safety
+///
+/// Only ib_core may call this, as `ufile_hw_cleanup` of a device that was registered for `P`.
+unsafe extern "C" fn ufile_hw_cleanup<P: Provider>(file: *mut bindings::ib_uverbs_file) {
+    // SAFETY: uverbs passes a file that has a context. It destroys that context only later.
+    let context = unsafe { Context::<P>::data(bindings::rdma_helper_file_context(file)) };
+    context.is_closing.store(true, Relaxed);
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `dealloc_ucontext` of a device that was registered for `P`.
 unsafe extern "C" fn dealloc_ucontext<P: Provider>(raw: *mut bindings::ib_ucontext) {
-    // SAFETY: The core is done with the context, and has taken its mappings away.
+    // SAFETY: The context is live. uverbs has destroyed its objects and revoked its mappings.
     unsafe { Context::<P>::destroy(raw) }
 }
 
-/// Its presence lets the core remove the device without waiting for programs to close it.
+/// Does nothing. With this callback, ib_core removes a device without waiting for user space.
 extern "C" fn disassociate_ucontext(_: *mut bindings::ib_ucontext) {}
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `mmap` of a device that was registered for `P`.
 unsafe extern "C" fn mmap<P: Provider>(
     raw: *mut bindings::ib_ucontext,
     vma: *mut bindings::vm_area_struct,
 ) -> c_int {
-    // SAFETY: The core passes a live context and a new mapping of its file. An `IoPage` is safe
-    // to map.
-    unsafe { bindings::rdma_helper_mmap_page(raw, vma, Context::<P>::data(raw).doorbells().0) }
+    // SAFETY: ib_core passes a live context.
+    let page = unsafe { Context::<P>::data(raw) }.provider.doorbells();
+    // SAFETY: `vma` is a new mapping of the context's file. By the invariant of `IoPage`, the
+    // process may map the page.
+    unsafe { bindings::rdma_helper_mmap_page(raw, vma, page.0) }
 }

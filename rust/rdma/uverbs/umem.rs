@@ -1,102 +1,126 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A program's memory, pinned and mapped for a device.
+//! User memory that is pinned and DMA-mapped for a device.
 
 use crate::{
     bindings,
-    device::{core_device, Device},
-    verbs::mr::Access,
+    device::{core_device, IbDevice},
+    verbs::access::Access,
 };
 use core::{marker::PhantomData, mem::MaybeUninit, ptr::NonNull};
 use kernel::{error::from_err_ptr, page::PAGE_SIZE, prelude::*};
 
-/// Pinned memory, which counts against the program's limit.
+/// A `struct ib_umem`. Dropping it unmaps and unpins the pages.
 ///
 /// # Invariants
 ///
-/// It owns a valid `ib_umem`, and a reference each to that one's device and to the device that
-/// does the DMA. Releasing it needs both, and may come after they were removed.
+/// The value owns a valid `ib_umem`. It also holds one reference to the umem's RDMA device, and one
+/// to that device's DMA device. `ib_umem_release` needs both, and may run after their removal.
 pub struct Umem(NonNull<bindings::ib_umem>);
 
 // SAFETY: Any thread may release a umem.
 unsafe impl Send for Umem {}
 
-// SAFETY: Only methods that take `&mut self` change it.
+// SAFETY: Only methods that take `&mut self` change the umem.
 unsafe impl Sync for Umem {}
 
-impl<P> Device<P> {
-    /// Pins `length` bytes of the calling program at `address`. A kernel thread gets `EFAULT`.
-    pub fn pin(&self, address: u64, length: u64, access: Access) -> Result<Umem> {
+impl Umem {
+    /// Pins `length` bytes at `address` in the calling process.
+    ///
+    /// # Errors
+    ///
+    /// - `EFAULT` if the range is not mapped with the needed rights, or in a kernel thread.
+    /// - `ENOMEM` if the pages would exceed `RLIMIT_MEMLOCK`.
+    /// - The other errors of `ib_umem_get`.
+    pub fn get(device: &IbDevice, address: u64, length: u64, access: Access) -> Result<Self> {
         let (address, length) = (address.try_into()?, length.try_into()?);
-        let access = access.0 as c_int;
-        // SAFETY: The device is valid, and the result is a new umem or an error.
+        let (device, access) = (device.as_raw(), access.0 as c_int);
+        // SAFETY: By the invariant of `IbDevice` the device is valid. The helper returns a new umem
+        // or an error pointer.
         unsafe {
-            Umem::new(bindings::rdma_helper_umem_get(
-                self.as_raw(),
-                address,
-                length,
-                access,
+            Self::new(bindings::rdma_helper_umem_get(
+                device, address, length, access,
             ))
         }
     }
 
-    /// Pins `length` bytes at `offset` of the calling program's dma-buf `fd`.
-    pub fn pin_dmabuf(&self, fd: i32, offset: u64, length: u64, access: Access) -> Result<Umem> {
+    /// Pins `length` bytes at `offset` in the calling process's dma-buf `fd`.
+    ///
+    /// # Errors
+    ///
+    /// The errors of `ib_umem_dmabuf_get_pinned`.
+    pub fn get_dmabuf(
+        device: &IbDevice,
+        fd: i32,
+        offset: u64,
+        length: u64,
+        access: Access,
+    ) -> Result<Self> {
         let (offset, length) = (offset.try_into()?, length.try_into()?);
-        let (device, access) = (self.as_raw(), access.0 as c_int);
-        // SAFETY: The device is valid, and the result starts with a new umem or is an error.
+        let (device, access) = (device.as_raw(), access.0 as c_int);
+        // SAFETY: By the invariant of `IbDevice` the device is valid. The function returns an error
+        // pointer or a new `ib_umem_dmabuf`, which starts with its umem.
         unsafe {
-            Umem::new(
+            Self::new(
                 bindings::ib_umem_dmabuf_get_pinned(device, offset, length, fd, access).cast(),
             )
         }
     }
-}
 
-impl Umem {
     /// # Safety
     ///
-    /// `raw` must be an error pointer, or a umem that the caller owns.
+    /// `raw` must be an error pointer, or a new umem that the caller owns.
     unsafe fn new(raw: *mut bindings::ib_umem) -> Result<Self> {
         let raw = NonNull::new(from_err_ptr(raw)?).ok_or(ENOMEM)?;
-        // SAFETY: The umem is valid, and so are the devices that just made it.
+        // SAFETY: The umem is valid. Its devices are valid too, because they have just mapped it.
         unsafe {
-            let device = raw.as_ref().ibdev;
+            let device = (*raw.as_ptr()).ibdev;
             bindings::get_device(core_device(device));
             bindings::get_device((*device).dma_device);
         }
-        // INVARIANT: The references were just taken.
+        // INVARIANT: The caller owned the umem, and both references were just taken.
         Ok(Self(raw))
     }
 
-    /// A way to read the memory from the kernel. A dma-buf gives `EINVAL`.
+    /// Returns a [`Reader`] for the memory.
+    ///
+    /// # Errors
+    ///
+    /// `EINVAL` for a dma-buf, and `ENOMEM` if the page array cannot be allocated.
     pub fn reader(&self) -> Result<Reader> {
         let raw = self.0.as_ptr();
-        // SAFETY: The umem is valid by the type invariant, and these fields do not change.
+        // SAFETY: By the type invariant the umem is valid. These fields do not change.
         let (start, length) = unsafe { ((*raw).address % PAGE_SIZE, (*raw).length) };
         let count = start.saturating_add(length).div_ceil(PAGE_SIZE);
         let mut pages = KVVec::from_elem(core::ptr::null_mut(), count, GFP_KERNEL)?;
-        // SAFETY: The umem is valid by the type invariant, and `pages` has room for `count`.
+        // SAFETY: By the type invariant the umem is valid. `pages` has `count` elements.
         let taken = unsafe { bindings::rdma_helper_umem_get_pages(raw, pages.as_mut_ptr(), count) };
         pages.truncate(taken);
-        // INVARIANT: The helper took a reference to each page that is left.
+        // INVARIANT: The helper took a reference to each of the first `taken` pages.
         let reader = Reader { pages, start };
         (taken == count).then_some(reader).ok_or(EINVAL)
     }
 
-    /// Splits the memory into the largest pages that `page_sizes` has a bit for, such that its
-    /// first byte has the same offset in its page as `iova`.
+    /// Splits the memory into DMA blocks of the largest size that `page_sizes` has a bit for.
+    ///
+    /// The first byte of the memory has the same offset in its block as `iova`.
+    ///
+    /// # Errors
+    ///
+    /// `EINVAL` if none of the sizes fits.
     pub fn pages(&mut self, page_sizes: u64, iova: u64) -> Result<Pages<'_>> {
         let raw = self.0.as_ptr();
-        // SAFETY: The umem is valid by the type invariant, and ours to change.
+        // SAFETY: By the type invariant the umem is valid. `&mut self` allows changing its `iova`.
         let size = unsafe { bindings::ib_umem_find_best_pgsz(raw, page_sizes as usize, iova) };
         if size == 0 {
             return Err(EINVAL);
         }
         let mut iter = MaybeUninit::uninit();
-        // SAFETY: The umem is valid, `size` suits it, and the first call initialises `iter`.
+        // SAFETY: The umem is valid, and ib_core chose `size` for it. The first call initialises
+        // `iter`.
         unsafe {
             bindings::rdma_helper_umem_iter_start(iter.as_mut_ptr(), raw, size);
+            // INVARIANT: The result borrows the umem that `iter` walks.
             Ok(Pages {
                 size: size as u64,
                 offset: bindings::rdma_helper_umem_offset(raw, size) as u64,
@@ -110,9 +134,9 @@ impl Umem {
 
 impl Drop for Umem {
     fn drop(&mut self) {
-        // SAFETY: All three are ours by the type invariant.
+        // SAFETY: By the type invariant `self` owns the umem and a reference to each device.
         unsafe {
-            let device = self.0.as_ref().ibdev;
+            let device = (*self.0.as_ptr()).ibdev;
             bindings::ib_umem_release(self.0.as_ptr());
             bindings::put_device((*device).dma_device);
             bindings::put_device(core_device(device));
@@ -120,15 +144,16 @@ impl Drop for Umem {
     }
 }
 
-/// Reads the pages of a [`Umem`], which it may outlive. The program and the device may be writing
-/// them at the same time.
+/// Reads the pages of a [`Umem`] from the kernel. The reader may outlive the umem.
+///
+/// User space and the device may write the pages at the same time.
 ///
 /// # Invariants
 ///
-/// It holds a reference to each of `pages`.
+/// The reader holds a reference to each of `pages`.
 pub struct Reader {
     pages: KVVec<*mut bindings::page>,
-    /// Where the memory starts in the first page.
+    /// The offset of the memory in the first page.
     start: usize,
 }
 
@@ -139,14 +164,14 @@ unsafe impl Send for Reader {}
 unsafe impl Sync for Reader {}
 
 impl Reader {
-    /// The `T` at `offset`, if it is within one of the pages. Works in any context.
+    /// Returns the `T` at `offset`, if it lies within one page. Works in any context.
     pub fn read<T: FromBytes>(&self, offset: usize) -> Option<T> {
         let at = self.start.checked_add(offset)?;
         let (within, size) = (at % PAGE_SIZE, size_of::<T>());
         let page = (self.pages.get(at / PAGE_SIZE)).filter(|_| size <= PAGE_SIZE - within)?;
         let mut value = T::new_zeroed();
-        // SAFETY: The page is alive by the type invariant, the range is within it, and any `size`
-        // bytes make a `T`.
+        // SAFETY: By the type invariant the reader holds the page. The range is within the page,
+        // and any bytes are a valid `T`.
         unsafe { bindings::rdma_helper_read_page((&raw mut value).cast(), *page, within, size) };
         Some(value)
     }
@@ -155,21 +180,21 @@ impl Reader {
 impl Drop for Reader {
     fn drop(&mut self) {
         for &page in &self.pages {
-            // SAFETY: The reference is ours by the type invariant.
+            // SAFETY: By the type invariant the reader holds a reference to the page.
             unsafe { bindings::rdma_helper_put_page(page) };
         }
     }
 }
 
-/// The bus addresses of the pages of a [`Umem`].
+/// An iterator over the DMA addresses of the blocks of a [`Umem`].
 ///
 /// # Invariants
 ///
 /// `iter` walks a umem that lasts for `'a`.
 pub struct Pages<'a> {
-    /// The size of each page.
+    /// The size of each block.
     pub size: u64,
-    /// Where the memory starts in the first.
+    /// The offset of the memory in the first block.
     pub offset: u64,
     /// The length of the memory.
     pub length: u64,
@@ -183,7 +208,7 @@ impl Iterator for Pages<'_> {
     #[inline]
     fn next(&mut self) -> Option<u64> {
         self.iter.__sg_numblocks = self.iter.__sg_numblocks.checked_sub(1)?;
-        // SAFETY: The iterator and its umem are valid by the type invariant.
+        // SAFETY: By the type invariant `iter` walks a valid umem.
         let found = unsafe { bindings::__rdma_block_iter_next(&mut self.iter) };
         found.then_some(self.iter.__dma_addr & self.size.wrapping_neg())
     }

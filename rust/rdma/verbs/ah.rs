@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Routes, and the kernel's address handles for them.
+//! Address vectors, and the address handles of kernel consumers.
 
 use crate::{
     bindings,
     device::{Device, Provider},
     object::{errno, Object},
     port::Gid,
+    Unsupported,
 };
 use core::mem::ManuallyDrop;
 use kernel::{alloc::Flags, prelude::*};
 
-/// A route as its consumer gave it: the fields of `struct rdma_ah_attr` that RoCE uses.
+/// The fields of `struct rdma_ah_attr` that RoCE uses.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Attributes {
     /// The destination GID.
@@ -20,17 +21,17 @@ pub struct Attributes {
     pub flow_label: u32,
     /// The MAC address of the next hop.
     pub dmac: [u8; 6],
-    /// The port that packets leave by.
+    /// The local port.
     pub port: u8,
-    /// Where the source is in that port's GID table.
+    /// The index of the source GID in that port's table.
     pub sgid_index: u8,
-    /// The time to live.
+    /// The IP time to live.
     pub hop_limit: u8,
-    /// DSCP above two ECN bits.
+    /// The DSCP, above two ECN bits.
     pub traffic_class: u8,
     /// The service level.
     pub sl: u8,
-    /// The most that the path carries, as an `enum ib_rate`.
+    /// The maximum rate of the path, as an `enum ib_rate`.
     pub static_rate: u8,
 }
 
@@ -47,50 +48,54 @@ impl Attributes {
     }
 }
 
-/// A RoCE v2 route, with its source resolved.
+/// A RoCE v2 address vector whose source GID ib_core has resolved.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
-    /// The GID at `sgid_index`.
+    /// The GID at `attributes.sgid_index`.
     pub source: Gid,
-    /// The rest.
+    /// The attributes as the consumer gave them.
     pub attributes: Attributes,
 }
 
 impl Route {
     /// # Safety
     ///
-    /// The `sgid_attr` of `attr` must be null or valid.
-    pub(crate) unsafe fn new(attr: &bindings::rdma_ah_attr) -> Result<Self> {
-        let has_grh = u32::from(attr.ah_flags) & bindings::IB_AH_GRH != 0;
-        if attr.type_ != bindings::RDMA_AH_ATTR_TYPE_ROCE || !has_grh {
+    /// `attr` must be an address vector that ib_core has checked and resolved. It must stay valid
+    /// and unchanged during the call.
+    pub(crate) unsafe fn new(attr: *const bindings::rdma_ah_attr) -> Result<Self> {
+        // SAFETY: `attr` is valid, and ib_core has itself read these two fields.
+        let (type_, flags) = unsafe { ((*attr).type_, u32::from((*attr).ah_flags)) };
+        if type_ != bindings::RDMA_AH_ATTR_TYPE_ROCE || flags & bindings::IB_AH_GRH == 0 {
             return Err(EINVAL);
         }
-        // SAFETY: By the caller's promise. The unions hold bytes, and the type says which.
-        let (source, dgid, dmac) = unsafe {
-            (
-                Gid::from_attr(attr.grh.sgid_attr)?,
-                *attr.grh.dgid.raw,
-                attr.__bindgen_anon_1.roce.dmac,
-            )
-        };
-        let attributes = Attributes {
-            dgid,
-            flow_label: attr.grh.flow_label,
-            dmac,
-            port: attr.port_num.try_into()?,
-            sgid_index: attr.grh.sgid_index,
-            hop_limit: attr.grh.hop_limit,
-            traffic_class: attr.grh.traffic_class,
-            sl: attr.sl,
-            static_rate: attr.static_rate,
-        };
-        Ok(Self { source, attributes })
+        // SAFETY: A RoCE address vector with a GRH has all these fields set. ib_core holds a
+        // reference to the `sgid_attr` that it resolved. Both unions are plain bytes.
+        unsafe {
+            let grh = &raw const (*attr).grh;
+            let source = Gid::from_attr((*grh).sgid_attr)?;
+            let attributes = Attributes {
+                dgid: (&raw const (*grh).dgid).cast::<[u8; 16]>().read(),
+                flow_label: (*grh).flow_label,
+                dmac: (&raw const (*attr).__bindgen_anon_1)
+                    .cast::<[u8; 6]>()
+                    .read(),
+                port: (*attr).port_num.try_into()?,
+                sgid_index: (*grh).sgid_index,
+                hop_limit: (*grh).hop_limit,
+                traffic_class: (*grh).traffic_class,
+                sl: (*attr).sl,
+                static_rate: (*attr).static_rate,
+            };
+            Ok(Self { source, attributes })
+        }
     }
 
-    /// The UDP source port. Without a flow label, that of a connection follows from the local and
-    /// the remote QP number.
+    /// Returns the UDP source port, which follows from the flow label.
+    ///
+    /// `connection` has the local and the remote QP number of a connected QP. If the route has no
+    /// flow label, one is computed from those.
     pub fn source_port(&self, connection: Option<(u32, u32)>) -> u16 {
-        // SAFETY: Both functions only compute.
+        // SAFETY: Both helpers only compute, and have no preconditions.
         unsafe {
             bindings::rdma_helper_udp_sport(match (self.attributes.flow_label, connection) {
                 (0, Some((local, remote))) => bindings::rdma_helper_flow_label(local, remote),
@@ -102,31 +107,48 @@ impl Route {
 
 /// The provider's data for an address handle. Its drop must not sleep.
 pub trait Operations<P: Provider>: Send + Sync + Sized {
-    /// Creates a handle. It may sleep only if `flags` allow allocations to.
+    /// Only [`Unsupported`] sets this to `false`.
+    const IS_SUPPORTED: bool = true;
+
+    /// Creates an address handle. It may sleep only if `flags` let an allocation sleep.
+    ///
+    /// # Errors
+    ///
+    /// An error goes to the consumer.
     fn new(provider: &P, route: &Route, flags: Flags) -> Result<Self>;
 }
 
-pub(crate) type Ah<P> = Object<bindings::ib_ah, <P as Provider>::Ah>;
+impl<P: Provider> Operations<P> for Unsupported {
+    const IS_SUPPORTED: bool = false;
+
+    fn new(_: &P, _: &Route, _: Flags) -> Result<Self> {
+        Err(EOPNOTSUPP)
+    }
+}
+
+type Ah<P> = Object<bindings::ib_ah, <P as Provider>::Ah>;
 
 pub(crate) fn install<P: Provider>(ops: &mut bindings::ib_device_ops) {
-    ops.size_ib_ah = Ah::<P>::SIZE;
-    ops.create_ah = Some(create_ah::<P>);
-    ops.destroy_ah = Some(destroy_ah::<P>);
+    if P::Ah::IS_SUPPORTED {
+        ops.size_ib_ah = Ah::<P>::SIZE;
+        ops.create_ah = Some(create_ah::<P>);
+        ops.destroy_ah = Some(destroy_ah::<P>);
+    }
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `create_ah` of a device that was registered for `P`.
 unsafe extern "C" fn create_ah<P: Provider>(
     raw: *mut bindings::ib_ah,
     attr: *mut bindings::rdma_ah_init_attr,
     _: *mut bindings::ib_udata,
 ) -> c_int {
-    // SAFETY: The core passes a new handle on our device, and attributes that it has resolved.
+    // SAFETY: ib_core passes a new handle on a live device, and a resolved address vector.
     let (device, route, flags) = unsafe {
         (
             Device::<P>::from_raw((*raw).device),
-            Route::new(&*(*attr).ah_attr),
+            Route::new((*attr).ah_attr),
             (*attr).flags,
         )
     };
@@ -135,15 +157,15 @@ unsafe extern "C" fn create_ah<P: Provider>(
         _ => GFP_KERNEL,
     };
     let data = route.and_then(|route| P::Ah::new(device, &route, flags));
-    // SAFETY: It allocated `size_ib_ah` bytes, and calls `destroy_ah` before it frees them.
+    // SAFETY: ib_core allocated `size_ib_ah` bytes. It calls `destroy_ah` before it frees them.
     errno(data.map(|data| unsafe { Ah::<P>::init(raw, data) }))
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `destroy_ah` of a device that was registered for `P`.
 unsafe extern "C" fn destroy_ah<P: Provider>(raw: *mut bindings::ib_ah, _: u32) -> c_int {
-    // SAFETY: The core is done with the handle.
+    // SAFETY: The handle is live, and its consumer has stopped using it.
     unsafe { Ah::<P>::destroy(raw) };
     0
 }

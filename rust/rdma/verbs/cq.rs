@@ -6,57 +6,104 @@ use crate::{
     bindings,
     datapath::wc::Completions,
     device::{Device, Provider},
-    event::{CqEvents, EventGate, WithEvents},
+    event::{CqEvents, EventGate},
     object::{errno, Object},
     restrack::DriverAttrs,
-    uverbs::udata::{self, User},
+    uverbs::udata::User,
 };
-use kernel::{error::from_result, prelude::*};
+use kernel::{
+    error::{from_result, VTABLE_DEFAULT_ERROR},
+    prelude::*,
+};
 
-/// What a new completion queue is asked to be.
-pub struct Init {
-    /// The least number of entries.
+/// The attributes of a new completion queue.
+pub struct InitAttr {
+    /// The minimum number of entries.
     pub entries: u32,
-    /// Its completion vector, which is one that the device has.
+    /// The completion vector. It is below the device's number of vectors.
     pub vector: u32,
-    /// Whether it is a program's and has a completion channel. No other program's CQ has events.
+    /// Whether this is a user CQ with a completion channel. Other user CQs need no events.
     pub has_channel: bool,
-    /// The way to its handlers.
+    /// Delivers the CQ's events.
     pub events: CqEvents,
 }
 
-/// The provider's data for a completion queue.
-///
-/// The kernel polls and arms only its own queues, in any context, so neither may sleep.
-pub trait Operations<P: Provider>: Send + Sync + Sized {
-    /// Creates a queue for `user`, or for the kernel.
-    fn new(provider: &P, init: Init, user: Option<User<'_, P>>) -> Result<impl PinInit<Self>>;
-
-    /// How many entries it has.
-    fn entries(&self) -> u32;
-
-    /// Moves completions to `out`, until it is full or none is left.
-    fn poll(&self, out: &mut Completions<'_>) -> Result;
-
-    /// Asks for one event at the next completion, and returns whether any is waiting already.
-    fn arm(&self) -> Result<bool>;
-
-    /// Lets events wait for `count` completions, but for no more than `period_us`.
-    fn moderate(&self, count: u16, period_us: u16) -> Result;
-
-    /// Adds what an operator may want to know.
-    fn describe(&self, detail: &mut DriverAttrs) -> Result;
+/// The completions for which a consumer wants an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notify {
+    /// `IB_CQ_SOLICITED`: solicited receives, and errors.
+    Solicited,
+    /// `IB_CQ_NEXT_COMP`: any completion.
+    Next,
 }
 
-type Cq<P> = Object<bindings::ib_cq, WithEvents<bindings::ib_cq, <P as Provider>::Cq>>;
+/// The provider's data for a completion queue.
+#[vtable]
+pub trait Operations<P: Provider>: Send + Sync + Sized {
+    /// Creates a CQ for `user`, or for a kernel consumer if that is `None`.
+    ///
+    /// # Errors
+    ///
+    /// An error goes to the caller of the verb.
+    fn new(provider: &P, attr: InitAttr, user: Option<User<'_, P>>) -> Result<impl PinInit<Self>>;
 
+    /// Returns the number of entries that the CQ holds.
+    fn entries(&self) -> u32;
+
+    /// Moves work completions to `out`, until it is full or none is left. It must not sleep.
+    ///
+    /// # Errors
+    ///
+    /// An error goes to the consumer, which then ignores the completions in `out`.
+    fn poll(&self, out: &mut Completions<'_>) -> Result;
+
+    /// Requests one completion event. It must not sleep.
+    ///
+    /// Returns whether the CQ may hold completions already.
+    ///
+    /// # Errors
+    ///
+    /// An error goes to the consumer.
+    fn req_notify(&self, notify: Notify) -> Result<bool>;
+
+    /// Delays each event until there are `count` completions, or for at most `period_us`.
+    ///
+    /// # Errors
+    ///
+    /// An error goes to the caller of the verb.
+    fn moderate(&self, _count: u16, _period_us: u16) -> Result {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
+
+    /// Adds the CQ's driver attributes for resource tracking.
+    ///
+    /// # Errors
+    ///
+    /// The errors of [`DriverAttrs::put`].
+    fn describe(&self, _attrs: &mut DriverAttrs) -> Result {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
+}
+
+#[pin_data]
+struct CqData<T> {
+    // Fields drop in order, so events end before the provider's data does.
+    gate: EventGate<bindings::ib_cq>,
+    #[pin]
+    provider: T,
+}
+
+type Cq<P> = Object<bindings::ib_cq, CqData<<P as Provider>::Cq>>;
+
+/// Returns the provider's data for a CQ.
+///
 /// # Safety
 ///
-/// `raw` must be a queue on a device of `P` that lasts for `'a`.
+/// `raw` must be a CQ on a device of `P`, and stay live for `'a`.
 #[inline]
 pub(crate) unsafe fn from_raw<'a, P: Provider>(raw: *mut bindings::ib_cq) -> &'a P::Cq {
-    // SAFETY: By the caller's promise.
-    unsafe { &Cq::<P>::data(raw).data }
+    // SAFETY: Each CQ on a device of `P` is a `Cq<P>`, and this one is live for `'a`.
+    unsafe { &Cq::<P>::data(raw).provider }
 }
 
 pub(crate) fn install<P: Provider>(ops: &mut bindings::ib_device_ops) {
@@ -66,45 +113,50 @@ pub(crate) fn install<P: Provider>(ops: &mut bindings::ib_device_ops) {
     ops.destroy_cq = Some(Cq::<P>::destroy_verb);
     ops.poll_cq = Some(poll_cq::<P>);
     ops.req_notify_cq = Some(req_notify_cq::<P>);
-    ops.modify_cq = Some(modify_cq::<P>);
-    ops.fill_res_cq_entry = Some(fill_res_cq_entry::<P>);
+    if P::Cq::HAS_MODERATE {
+        ops.modify_cq = Some(modify_cq::<P>);
+    }
+    if P::Cq::HAS_DESCRIBE {
+        ops.fill_res_cq_entry = Some(fill_res_cq_entry::<P>);
+    }
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `create_cq` of a device that was registered for `P`.
 unsafe extern "C" fn create_cq<P: Provider>(
     raw: *mut bindings::ib_cq,
     attr: *const bindings::ib_cq_init_attr,
     bundle: *mut bindings::uverbs_attr_bundle,
 ) -> c_int {
-    // SAFETY: The core passes a new queue on our device, and valid attributes.
-    let (device, attr) = unsafe { (Device::<P>::from_raw((*raw).device), &*attr) };
-    // SAFETY: The count does not change after set-up.
+    // SAFETY: ib_core passes a new CQ on a live device, and a fully initialised `attr`.
+    let (device, attr) = unsafe { (Device::<P>::from_raw((*raw).device), attr.read()) };
+    // SAFETY: The device is valid, and its number of vectors does not change after set-up.
     let vectors = unsafe { (*device.as_raw()).num_comp_vectors } as u32;
     from_result(|| {
         if attr.flags != 0 {
             return Err(EOPNOTSUPP);
         }
-        // Some consumers in the kernel count vectors on without a bound.
+        // Some kernel consumers count their vectors up without a bound.
         let vector = attr.comp_vector.checked_rem(vectors).ok_or(EINVAL)?;
-        let keeper = EventGate::new()?;
-        let init = Init {
+        // SAFETY: `bundle` is null or belongs to this verb, and so does its `udata`.
+        let user = unsafe { User::new(device, bindings::rdma_helper_bundle_udata(bundle)) };
+        let gate = EventGate::new()?;
+        let attr = InitAttr {
             entries: attr.cqe,
             vector,
-            // SAFETY: The core set both fields before the call.
-            has_channel: unsafe { !(*raw).uobject.is_null() && !(*raw).cq_context.is_null() },
-            events: CqEvents(keeper.0.clone()),
+            // uverbs uses the completion channel as the CQ's context.
+            // SAFETY: `raw` is valid, and ib_core set the field before the call.
+            has_channel: user.is_some() && unsafe { !(*raw).cq_context.is_null() },
+            events: CqEvents(gate.target()),
         };
-        // SAFETY: The core passes the caller's bundle, or null.
-        let user = unsafe { User::new(device, udata::of_bundle(bundle)) };
-        let data = P::Cq::new(device, init, user)?;
-        // SAFETY: It allocated `size_ib_cq` bytes, and calls `destroy_cq` before it frees them.
-        // That drops the keeper, and nothing here fails any more.
+        let provider = P::Cq::new(device, attr, user)?;
+        // SAFETY: ib_core allocated `size_ib_cq` bytes. It calls `destroy_cq`, which drops the
+        // gate, before it frees them. The verb cannot fail from here on.
         unsafe {
-            Cq::<P>::init(raw, WithEvents::new(keeper, data));
+            Cq::<P>::init(raw, pin_init!(CqData { gate, provider <- provider }));
             (*raw).cqe = from_raw::<P>(raw).entries() as c_int;
-            Cq::<P>::data(raw).keeper.open(raw);
+            Cq::<P>::data(raw).gate.open(raw);
         }
         Ok(0)
     })
@@ -112,64 +164,73 @@ unsafe extern "C" fn create_cq<P: Provider>(
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `pre_destroy_cq` of a device that was registered for `P`.
 unsafe extern "C" fn pre_destroy_cq<P: Provider>(raw: *mut bindings::ib_cq) -> c_int {
-    // SAFETY: The core passes a live queue.
-    unsafe { Cq::<P>::data(raw) }.keeper.0.close();
+    // SAFETY: ib_core passes a live CQ.
+    unsafe { Cq::<P>::data(raw) }.gate.close();
     0
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only `ib_poll_cq` may call this, on a device that was registered for `P`.
 unsafe extern "C" fn poll_cq<P: Provider>(
     raw: *mut bindings::ib_cq,
     room: c_int,
     array: *mut bindings::ib_wc,
 ) -> c_int {
     let room = room.max(0);
-    // SAFETY: The consumer passes a live queue, and an array of that many entries.
-    let (cq, mut out) = unsafe { (from_raw::<P>(raw), Completions::new(array, room as u32)) };
+    // SAFETY: The caller of `ib_poll_cq` passes a live CQ, and an array of `room` entries.
+    let (cq, mut out) = unsafe {
+        (
+            from_raw::<P>(raw),
+            Completions::new(raw, array, room as u32),
+        )
+    };
     match cq.poll(&mut out) {
         Ok(()) => room.wrapping_sub(out.room() as c_int),
         Err(error) => error.to_errno(),
     }
 }
 
-/// An event for every completion satisfies a consumer that asks for solicited ones only.
-///
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only `ib_req_notify_cq` may call this, on a device that was registered for `P`.
 unsafe extern "C" fn req_notify_cq<P: Provider>(
     raw: *mut bindings::ib_cq,
     flags: bindings::ib_cq_notify_flags,
 ) -> c_int {
-    let report = flags.0 & bindings::ib_cq_notify_flags::IB_CQ_REPORT_MISSED_EVENTS.0 != 0;
-    // SAFETY: The consumer passes a live queue.
+    use bindings::ib_cq_notify_flags as Flags;
+    let notify = if flags.0 & Flags::IB_CQ_SOLICITED_MASK.0 == Flags::IB_CQ_SOLICITED.0 {
+        Notify::Solicited
+    } else {
+        Notify::Next
+    };
+    let report_missed = flags.0 & Flags::IB_CQ_REPORT_MISSED_EVENTS.0 != 0;
+    // SAFETY: The caller of `ib_req_notify_cq` passes a live CQ.
     let cq = unsafe { from_raw::<P>(raw) };
-    from_result(|| Ok((cq.arm()? && report).into()))
+    from_result(|| Ok((cq.req_notify(notify)? && report_missed).into()))
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `modify_cq` of a device that was registered for `P`.
 unsafe extern "C" fn modify_cq<P: Provider>(
     raw: *mut bindings::ib_cq,
     count: u16,
     period_us: u16,
 ) -> c_int {
-    // SAFETY: The core passes a live queue.
+    // SAFETY: ib_core passes a live CQ.
     errno(unsafe { from_raw::<P>(raw) }.moderate(count, period_us))
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `fill_res_cq_entry` of a device that was registered for `P`.
 unsafe extern "C" fn fill_res_cq_entry<P: Provider>(
     message: *mut bindings::sk_buff,
     raw: *mut bindings::ib_cq,
 ) -> c_int {
-    // SAFETY: The core passes the message that it is building, and holds the queue.
-    unsafe { DriverAttrs::fill(message, |detail| from_raw::<P>(raw).describe(detail)) }
+    // SAFETY: ib_core passes the message that it is building, and holds a reference to the CQ.
+    unsafe { DriverAttrs::fill(message, |attrs| from_raw::<P>(raw).describe(attrs)) }
 }

@@ -1,213 +1,197 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory regions, memory windows and device memory.
+//! Memory regions.
 
 use crate::{
-    bindings, c_enum,
-    device::{Attributes, Config, Device, Provider},
+    bindings,
+    device::{Device, Provider},
     object::{errno, no_udata, pointer, Object},
     uverbs::udata,
-    verbs::pd,
+    verbs::{access::Access, dm::Dm, pd},
 };
-use core::ops::BitOr;
 use kernel::{
-    error::from_result,
+    error::{from_result, VTABLE_DEFAULT_ERROR},
     prelude::*,
     sync::atomic::{Atomic, Relaxed},
 };
 
-/// The access flags of the verbs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Access(pub u32);
-
-impl Access {
-    /// The device may write for the local side.
-    pub const LOCAL_WRITE: Self = Self(bindings::IB_ACCESS_LOCAL_WRITE);
-    /// The peer may write.
-    pub const REMOTE_WRITE: Self = Self(bindings::IB_ACCESS_REMOTE_WRITE);
-    /// The peer may read.
-    pub const REMOTE_READ: Self = Self(bindings::IB_ACCESS_REMOTE_READ);
-    /// The peer may use atomic operations.
-    pub const REMOTE_ATOMIC: Self = Self(bindings::IB_ACCESS_REMOTE_ATOMIC);
-    /// Windows may be bound to the region.
-    pub const MW_BIND: Self = Self(bindings::IB_ACCESS_MW_BIND);
-    /// The region's addresses start at zero.
-    pub const ZERO_BASED: Self = Self(bindings::IB_ZERO_BASED);
-    /// The hints that a provider may ignore.
-    pub const OPTIONAL: Self = Self(bindings::IB_ACCESS_OPTIONAL);
-
-    /// Whether all of `flags` are set.
-    #[inline]
-    pub fn contains(self, flags: Self) -> bool {
-        self.0 & flags.0 == flags.0
-    }
-}
-
-impl BitOr for Access {
-    type Output = Self;
-
-    #[inline]
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-}
-
-/// What a new memory region covers.
-pub enum Source<'a, P: Provider> {
-    /// All bus addresses, for the kernel.
-    Dma,
-    /// Memory of the calling program.
-    User {
-        /// Where it is in the program.
-        address: u64,
-        /// Its length.
-        length: u64,
-        /// Its address under the keys.
-        iova: u64,
-    },
-    /// Part of a dma-buf of the calling program.
-    Dmabuf {
-        /// The dma-buf.
-        fd: i32,
-        /// Where the part starts.
-        offset: u64,
-        /// Its length.
-        length: u64,
-        /// Its address under the keys.
-        iova: u64,
-    },
-    /// Part of an allocation of device memory, from address zero on.
-    Device {
-        /// The allocation.
-        dm: &'a P::Dm,
-        /// Where the part starts.
-        offset: u64,
-        /// Its length.
-        length: u64,
-    },
-    /// Nothing until a work request of the kernel registers at most this many pages.
-    Fast(u32),
+/// The range that a new MR covers.
+#[derive(Clone, Copy, Debug)]
+pub struct Range {
+    /// The user address of the first byte, or its offset in a dma-buf or in device memory.
+    pub start: u64,
+    /// The length in bytes.
+    pub length: u64,
+    /// The address that work requests use for the first byte.
+    pub iova: u64,
 }
 
 /// The keys of a memory region.
 #[derive(Clone, Copy, Debug)]
 pub struct Keys {
-    /// For local work requests.
+    /// The L_Key.
     pub local: u32,
-    /// For the peer's.
+    /// The R_Key.
     pub remote: u32,
 }
 
 /// The provider's data for a memory region.
+///
+/// Each constructor is one verb. Its error goes to the caller of that verb.
+#[vtable]
 pub trait Operations<P: Provider>: Send + Sync + Sized {
-    /// Registers `source` in `pd`.
-    fn new(device: &Device<P>, pd: &P::Pd, source: Source<'_, P>, access: Access) -> Result<Self>;
+    /// Creates the MR that covers all DMA addresses. ib_core makes one for each kernel PD.
+    ///
+    /// # Errors
+    ///
+    /// An error fails `ib_alloc_pd`.
+    fn get_dma(provider: &P, pd: &P::Pd, access: Access) -> Result<Self>;
 
-    /// The keys that the region starts with.
+    /// Registers memory of the calling process.
+    ///
+    /// ib_core hides a device without `reg_user_mr` from kernel consumers. So this verb is
+    /// installed even if the provider leaves it out.
+    ///
+    /// # Errors
+    ///
+    /// `EOPNOTSUPP` by default.
+    fn reg_user(_device: &Device<P>, _pd: &P::Pd, _range: Range, _access: Access) -> Result<Self> {
+        Err(EOPNOTSUPP)
+    }
+
+    /// Registers a part of the calling process's dma-buf `fd`.
+    ///
+    /// # Errors
+    ///
+    /// An error goes to user space.
+    fn reg_dmabuf(
+        _device: &Device<P>,
+        _pd: &P::Pd,
+        _fd: i32,
+        _range: Range,
+        _access: Access,
+    ) -> Result<Self> {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
+
+    /// Registers a part of an allocation of device memory. The IOVA is zero.
+    ///
+    /// # Errors
+    ///
+    /// An error goes to user space.
+    fn reg_dm(
+        _provider: &P,
+        _pd: &P::Pd,
+        _dm: &P::Dm,
+        _range: Range,
+        _access: Access,
+    ) -> Result<Self> {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
+
+    /// Allocates an MR for fast registrations of at most `max_pages` pages.
+    ///
+    /// # Errors
+    ///
+    /// An error goes to the kernel consumer.
+    fn alloc(_provider: &P, _pd: &P::Pd, _max_pages: u32) -> Result<Self> {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
+
+    /// Stores the DMA address of page `index` for the next fast registration. It must not sleep.
+    ///
+    /// # Errors
+    ///
+    /// An error ends `ib_map_mr_sg` before this page.
+    fn set_page(&self, _index: u32, _address: u64) -> Result {
+        build_error!(VTABLE_DEFAULT_ERROR)
+    }
+
+    /// Returns the keys that the MR starts with.
     fn keys(&self) -> Keys;
 
-    /// Stores the address of page `index` of the next fast registration. It must not sleep.
-    fn set_page(&self, index: u32, address: u64) -> Result;
-
-    /// Ends all access through the region, or says that it could not.
+    /// Ends all access through the MR, ahead of its drop.
     ///
-    /// This precedes the drop when a program waits for the answer, and an error leaves the region
-    /// with the program. In all other cases the drop comes alone: the kernel's consumers free what
-    /// the region covered whatever the answer, and the core warns about an error.
-    fn revoke(&mut self) -> Result;
+    /// This runs only for `ibv_dereg_mr`, whose caller can keep the MR after an error. A kernel
+    /// consumer frees the memory whatever the result. The cleanup of uverbs warns about an error.
+    ///
+    /// # Errors
+    ///
+    /// An error goes to user space, and the MR is not dropped.
+    fn revoke(&mut self) -> Result {
+        Ok(())
+    }
 }
 
-c_enum! {
-    /// How a memory window is bound.
-    pub enum WindowType { One = IB_MW_TYPE_1, Two = IB_MW_TYPE_2 }
-}
-
-/// The provider's data for a memory window.
-pub trait WindowOperations<P: Provider>: Send + Sync + Sized {
-    /// Allocates a window in `pd`, and returns it with its remote key.
-    fn new(provider: &P, pd: &P::Pd, kind: WindowType) -> Result<(Self, u32)>;
-}
-
-/// The provider's data for an allocation of device memory.
-pub trait DeviceMemoryOperations<P: Provider>: Send + Sync + Sized {
-    /// Allocates `length` bytes. The alignment and the flags are as the program gave them.
-    fn new(provider: &P, length: u64, alignment: u32, flags: u32) -> Result<Self>;
-}
-
-pub(crate) struct Region<T> {
-    pub(crate) data: T,
-    /// How many pages the latest `map_mr_sg` stored.
+pub(crate) struct MrData<T> {
+    pub(crate) provider: T,
+    /// The number of pages that the latest `map_mr_sg` stored.
     pub(crate) pages: Atomic<u32>,
 }
 
-pub(crate) type Mr<P> = Object<bindings::ib_mr, Region<<P as Provider>::Mr>>;
-type Mw<P> = Object<bindings::ib_mw, <P as Provider>::Mw>;
-type Dm<P> = Object<bindings::ib_dm, <P as Provider>::Dm>;
+type Mr<P> = Object<bindings::ib_mr, MrData<<P as Provider>::Mr>>;
 
-pub(crate) fn install<P: Provider>(
-    ops: &mut bindings::ib_device_ops,
-    attributes: &Attributes,
-    config: &Config<'_>,
-) {
+pub(crate) fn install<P: Provider>(ops: &mut bindings::ib_device_ops, has_fast_reg: bool) {
     ops.get_dma_mr = Some(get_dma_mr::<P>);
     ops.reg_user_mr = Some(reg_user_mr::<P>);
-    ops.reg_user_mr_dmabuf = Some(reg_user_mr_dmabuf::<P>);
     ops.dereg_mr = Some(dereg_mr::<P>);
-    ops.size_ib_mw = Mw::<P>::SIZE;
-    ops.alloc_mw = Some(alloc_mw::<P>);
-    ops.dealloc_mw = Some(dealloc_mw::<P>);
-    if attributes.max_fast_reg_page_list_len != 0 {
+    if P::Mr::HAS_REG_DMABUF {
+        ops.reg_user_mr_dmabuf = Some(reg_user_mr_dmabuf::<P>);
+    }
+    if P::Mr::HAS_ALLOC && has_fast_reg {
         ops.alloc_mr = Some(alloc_mr::<P>);
         ops.map_mr_sg = Some(map_mr_sg::<P>);
     }
-    if config.device_memory {
-        ops.alloc_dm = Some(alloc_dm::<P>);
-        ops.dealloc_dm = Some(dealloc_dm::<P>);
+}
+
+pub(crate) fn install_for_device_memory<P: Provider>(ops: &mut bindings::ib_device_ops) {
+    if P::Mr::HAS_REG_DM {
         ops.reg_dm_mr = Some(reg_dm_mr::<P>);
     }
 }
 
+/// Allocates an MR whose data `new` creates. Returns it, or an error pointer.
+///
 /// # Safety
 ///
-/// `pd` must be a live domain on a device of `P`.
-unsafe fn register<P: Provider>(
+/// `pd` must be a PD on a device of `P`, and stay live during the call.
+unsafe fn create<P: Provider>(
     pd: *mut bindings::ib_pd,
-    source: Source<'_, P>,
-    access: c_int,
-) -> Result<*mut bindings::ib_mr> {
-    // SAFETY: By the caller's promise.
+    new: impl FnOnce(&Device<P>, &P::Pd) -> Result<P::Mr>,
+) -> *mut bindings::ib_mr {
+    // SAFETY: `pd` is a live PD on a device of `P`.
     let (device, pd) = unsafe { pd::from_raw::<P>(pd) };
     let raw = Mr::<P>::allocate(|| {
-        Ok(Region {
-            data: P::Mr::new(device, pd, source, Access(access as u32))?,
+        Ok(MrData {
+            provider: new(device, pd)?,
             pages: Atomic::new(0),
         })
-    })?;
-    // SAFETY: The object was just made, and nothing else knows of it.
-    unsafe {
-        let keys = Mr::<P>::data(raw).data.keys();
+    });
+    // SAFETY: The object was just made live, and nothing else knows of it.
+    pointer(raw.inspect(|&raw| unsafe {
+        let keys = Mr::<P>::data(raw).provider.keys();
         ((*raw).lkey, (*raw).rkey) = (keys.local, keys.remote);
-    }
-    Ok(raw)
+    }))
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `get_dma_mr` of a device that was registered for `P`.
 unsafe extern "C" fn get_dma_mr<P: Provider>(
     pd: *mut bindings::ib_pd,
     access: c_int,
 ) -> *mut bindings::ib_mr {
-    // SAFETY: The core passes a live domain.
-    pointer(unsafe { register::<P>(pd, Source::Dma, access) })
+    let access = Access(access as u32);
+    // SAFETY: ib_core passes a live PD.
+    unsafe { create::<P>(pd, |device, pd| P::Mr::get_dma(device, pd, access)) }
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `reg_user_mr` of a device that was registered for `P`.
 unsafe extern "C" fn reg_user_mr<P: Provider>(
     pd: *mut bindings::ib_pd,
-    address: u64,
+    start: u64,
     length: u64,
     iova: u64,
     access: c_int,
@@ -217,21 +201,26 @@ unsafe extern "C" fn reg_user_mr<P: Provider>(
     if !dmah.is_null() {
         return EOPNOTSUPP.to_ptr();
     }
-    let source = Source::User {
-        address,
+    // SAFETY: ib_core passes a `udata` that is null or valid.
+    if let Err(error) = unsafe { no_udata(udata) } {
+        return error.to_ptr();
+    }
+    let range = Range {
+        start,
         length,
         iova,
     };
-    // SAFETY: The core passes a live domain, and null or valid udata.
-    pointer(unsafe { no_udata(udata).and_then(|()| register::<P>(pd, source, access)) })
+    let access = Access(access as u32);
+    // SAFETY: ib_core passes a live PD.
+    unsafe { create::<P>(pd, |device, pd| P::Mr::reg_user(device, pd, range, access)) }
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `reg_user_mr_dmabuf` of a device that was registered for `P`.
 unsafe extern "C" fn reg_user_mr_dmabuf<P: Provider>(
     pd: *mut bindings::ib_pd,
-    offset: u64,
+    start: u64,
     length: u64,
     iova: u64,
     fd: c_int,
@@ -242,61 +231,71 @@ unsafe extern "C" fn reg_user_mr_dmabuf<P: Provider>(
     if !dmah.is_null() {
         return EOPNOTSUPP.to_ptr();
     }
-    let source = Source::Dmabuf {
-        fd,
-        offset,
+    let range = Range {
+        start,
         length,
         iova,
     };
-    // SAFETY: The core passes a live domain.
-    pointer(unsafe { register::<P>(pd, source, access) })
+    let access = Access(access as u32);
+    // SAFETY: ib_core passes a live PD.
+    unsafe {
+        create::<P>(pd, |device, pd| {
+            P::Mr::reg_dmabuf(device, pd, fd, range, access)
+        })
+    }
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `reg_dm_mr` of a device that was registered for `P`.
 unsafe extern "C" fn reg_dm_mr<P: Provider>(
     pd: *mut bindings::ib_pd,
     dm: *mut bindings::ib_dm,
     attr: *mut bindings::ib_dm_mr_attr,
     _: *mut bindings::uverbs_attr_bundle,
 ) -> *mut bindings::ib_mr {
-    // SAFETY: The core passes valid attributes and a live allocation on the same device.
-    let (dm, attr) = unsafe { (Dm::<P>::data(dm), &*attr) };
-    let source = Source::Device {
-        dm,
-        offset: attr.offset,
+    // SAFETY: ib_core passes live device memory of the PD's device, and a fully initialised `attr`.
+    let (dm, attr) = unsafe { (Dm::<P>::data(dm), attr.read()) };
+    let range = Range {
+        start: attr.offset,
         length: attr.length,
+        iova: 0,
     };
-    // SAFETY: It passes a live domain.
-    pointer(unsafe { register::<P>(pd, source, attr.access_flags as c_int) })
+    let access = Access(attr.access_flags);
+    // SAFETY: ib_core passes a live PD.
+    unsafe {
+        create::<P>(pd, |device, pd| {
+            P::Mr::reg_dm(device, pd, dm, range, access)
+        })
+    }
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `alloc_mr` of a device that was registered for `P`.
 unsafe extern "C" fn alloc_mr<P: Provider>(
     pd: *mut bindings::ib_pd,
-    kind: bindings::ib_mr_type,
-    pages: u32,
+    mr_type: bindings::ib_mr_type,
+    max_pages: u32,
 ) -> *mut bindings::ib_mr {
-    if kind != bindings::ib_mr_type::IB_MR_TYPE_MEM_REG {
+    if mr_type != bindings::ib_mr_type::IB_MR_TYPE_MEM_REG {
         return EOPNOTSUPP.to_ptr();
     }
-    // SAFETY: The core passes a live domain.
-    pointer(unsafe { register::<P>(pd, Source::Fast(pages), 0) })
+    // SAFETY: ib_core passes a live PD.
+    unsafe { create::<P>(pd, |device, pd| P::Mr::alloc(device, pd, max_pages)) }
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `map_mr_sg` of a device that was registered for `P`.
 unsafe extern "C" fn map_mr_sg<P: Provider>(
     raw: *mut bindings::ib_mr,
     list: *mut bindings::scatterlist,
     entries: c_int,
     offset: *mut c_uint,
 ) -> c_int {
-    // SAFETY: The core passes a live region and a valid list. `set_page` gets the same region.
+    // SAFETY: ib_core passes a live MR, and a mapped scatterlist of `entries` entries.
+    // `ib_sg_to_pages` passes the same MR to `set_page`.
     unsafe {
         Mr::<P>::data(raw).pages.store(0, Relaxed);
         bindings::ib_sg_to_pages(raw, list, entries, offset, Some(set_page::<P>))
@@ -305,90 +304,35 @@ unsafe extern "C" fn map_mr_sg<P: Provider>(
 
 /// # Safety
 ///
-/// `raw` must be a live region on a device of `P`.
+/// `raw` must be a live MR on a device of `P`.
 unsafe extern "C" fn set_page<P: Provider>(raw: *mut bindings::ib_mr, address: u64) -> c_int {
-    // SAFETY: By the caller's promise.
-    let region = unsafe { Mr::<P>::data(raw) };
-    let index = region.pages.load(Relaxed);
-    let stored = region.data.set_page(index, address);
-    errno(stored.map(|()| region.pages.store(index.wrapping_add(1), Relaxed)))
+    // SAFETY: `raw` is a live MR on a device of `P`.
+    let mr = unsafe { Mr::<P>::data(raw) };
+    let index = mr.pages.load(Relaxed);
+    let stored = mr.provider.set_page(index, address);
+    errno(stored.map(|()| mr.pages.store(index.wrapping_add(1), Relaxed)))
 }
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `dereg_mr` of a device that was registered for `P`.
 unsafe extern "C" fn dereg_mr<P: Provider>(
     raw: *mut bindings::ib_mr,
     udata: *mut bindings::ib_udata,
 ) -> c_int {
-    // SAFETY: The core passes null or valid udata, and a region that nothing else uses during
-    // the call, or after its success.
-    from_result(|| unsafe {
-        no_udata(udata)?;
-        // The core warns if it cannot undo a registration whose response it could not write.
-        if udata::is_from_live_program(udata) && bindings::rdma_helper_program_has(raw) {
-            (*Mr::<P>::slot(raw)).data.revoke()?;
+    from_result(|| {
+        // SAFETY: ib_core passes a `udata` that is null or belongs to this verb.
+        let context = unsafe { no_udata(udata).map(|()| udata::context_of::<P>(udata)) }?;
+        // uverbs also calls this verb to undo a registration whose response it could not write.
+        // SAFETY: ib_core passes a valid MR.
+        let has_handle = || unsafe { bindings::rdma_helper_mr_has_handle(raw) };
+        if context.is_some_and(|context| !context.is_closing()) && has_handle() {
+            // SAFETY: The MR is live. uverbs holds its object's write lock, so nothing else uses
+            // it. Kernel work requests name only kernel MRs.
+            unsafe { &mut (*Mr::<P>::data_ptr(raw)).provider }.revoke()?;
         }
-        Mr::<P>::free(raw);
+        // SAFETY: `create` allocated the MR, and ib_core does not use it after this verb succeeds.
+        unsafe { Mr::<P>::free(raw) };
         Ok(0)
     })
-}
-
-/// # Safety
-///
-/// Only the core may call it, as the operation of that name on a device of `P`.
-unsafe extern "C" fn alloc_mw<P: Provider>(
-    raw: *mut bindings::ib_mw,
-    udata: *mut bindings::ib_udata,
-) -> c_int {
-    // SAFETY: The core passes a new window in a live domain, and null or valid udata.
-    let ((device, pd), kind) = unsafe {
-        (
-            pd::from_raw::<P>((*raw).pd),
-            no_udata(udata).map(|()| (*raw).type_),
-        )
-    };
-    let window = kind.and_then(|kind| P::Mw::new(device, pd, kind.try_into()?));
-    // SAFETY: It allocated `size_ib_mw` bytes, and calls `dealloc_mw` before it frees them.
-    errno(window.map(|(data, key)| unsafe {
-        (*raw).rkey = key;
-        Mw::<P>::init(raw, data);
-    }))
-}
-
-/// # Safety
-///
-/// Only the core may call it, as the operation of that name on a device of `P`.
-unsafe extern "C" fn dealloc_mw<P: Provider>(raw: *mut bindings::ib_mw) -> c_int {
-    // SAFETY: The core is done with the window.
-    unsafe { Mw::<P>::destroy(raw) };
-    0
-}
-
-/// # Safety
-///
-/// Only the core may call it, as the operation of that name on a device of `P`.
-unsafe extern "C" fn alloc_dm<P: Provider>(
-    device: *mut bindings::ib_device,
-    _: *mut bindings::ib_ucontext,
-    attr: *mut bindings::ib_dm_alloc_attr,
-    _: *mut bindings::uverbs_attr_bundle,
-) -> *mut bindings::ib_dm {
-    // SAFETY: The core passes our device and valid attributes.
-    let (device, attr) = unsafe { (Device::<P>::from_raw(device), &*attr) };
-    pointer(Dm::<P>::allocate(|| {
-        P::Dm::new(device, attr.length, attr.alignment, attr.flags)
-    }))
-}
-
-/// # Safety
-///
-/// Only the core may call it, as the operation of that name on a device of `P`.
-unsafe extern "C" fn dealloc_dm<P: Provider>(
-    raw: *mut bindings::ib_dm,
-    _: *mut bindings::uverbs_attr_bundle,
-) -> c_int {
-    // SAFETY: `alloc_dm` made the allocation, and the core is done with it.
-    unsafe { Dm::<P>::free(raw) };
-    0
 }

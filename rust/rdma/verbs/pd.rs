@@ -10,27 +10,35 @@ use crate::{
 };
 use kernel::prelude::*;
 
+/// The caller that allocates a protection domain.
+pub enum Owner<'a, P: Provider> {
+    /// A user process.
+    User(User<'a, P>),
+    /// A kernel consumer, with the module name that `rdma res show` prints for it.
+    Kernel(&'a CStr),
+}
+
 /// The provider's data for a protection domain.
 pub trait Operations<P: Provider>: Send + Sync + Sized {
-    /// Allocates a domain for `user`, or for the kernel module named `consumer`.
-    fn new(
-        provider: &P,
-        user: Option<User<'_, P>>,
-        consumer: Option<&CStr>,
-    ) -> Result<impl PinInit<Self>>;
+    /// Allocates a PD.
+    ///
+    /// # Errors
+    ///
+    /// An error goes to the caller of the verb.
+    fn new(provider: &P, owner: Owner<'_, P>) -> Result<impl PinInit<Self>>;
 }
 
 type Pd<P> = Object<bindings::ib_pd, <P as Provider>::Pd>;
 
-/// The device and the data of a domain.
+/// Returns the device of a PD, and the provider's data for the PD.
 ///
 /// # Safety
 ///
-/// `raw` must be a domain on a device of `P` that lasts for `'a`.
+/// `raw` must be a PD on a device of `P`, and stay live for `'a`.
 pub(crate) unsafe fn from_raw<'a, P: Provider>(
     raw: *mut bindings::ib_pd,
 ) -> (&'a Device<P>, &'a P::Pd) {
-    // SAFETY: By the caller's promise.
+    // SAFETY: Each PD on a device of `P` is a `Pd<P>`. A device outlives its live PDs.
     unsafe { (Device::from_raw((*raw).device), Pd::<P>::data(raw)) }
 }
 
@@ -42,21 +50,20 @@ pub(crate) fn install<P: Provider>(ops: &mut bindings::ib_device_ops) {
 
 /// # Safety
 ///
-/// Only the core may call it, as the operation of that name on a device of `P`.
+/// Only ib_core may call this, as `alloc_pd` of a device that was registered for `P`.
 unsafe extern "C" fn alloc_pd<P: Provider>(
     raw: *mut bindings::ib_pd,
     udata: *mut bindings::ib_udata,
 ) -> c_int {
-    // SAFETY: The core passes a new domain on our device.
+    // SAFETY: ib_core passes a new PD on a live device.
     let device = unsafe { Device::<P>::from_raw((*raw).device) };
-    // SAFETY: It passes the caller's udata, or null.
-    let user = unsafe { User::new(device, udata) };
-    // SAFETY: It has set the name to null, or to a C string that outlives the domain.
-    let consumer = unsafe {
-        let name = (*raw).res.kern_name;
-        (!name.is_null()).then(|| CStr::from_char_ptr(name))
+    // SAFETY: `udata` is null or belongs to this verb.
+    let owner = match unsafe { User::new(device, udata) } {
+        Some(user) => Owner::User(user),
+        // SAFETY: `raw` is valid. The helper returns a C string that outlives the PD.
+        None => Owner::Kernel(unsafe { CStr::from_char_ptr(bindings::rdma_helper_pd_owner(raw)) }),
     };
-    let data = P::Pd::new(device, user, consumer);
-    // SAFETY: It allocated `size_ib_pd` bytes, and calls `dealloc_pd` before it frees them.
+    let data = P::Pd::new(device, owner);
+    // SAFETY: ib_core allocated `size_ib_pd` bytes. It calls `dealloc_pd` before it frees them.
     errno(data.map(|data| unsafe { Pd::<P>::init(raw, data) }))
 }

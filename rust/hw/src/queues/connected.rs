@@ -7,7 +7,7 @@
 //! reports progress as an acknowledged PSN for the first and a finished FSN for the second. One
 //! log holds the requests of both, so they complete in the order of posting.
 
-use super::{Host, Log, Opcode, Pending, PostError, SendFlags, Sink};
+use super::{Fifo, Host, NewId, Opcode, PostError, SendFlags, ShadowQueue, ShadowWqe, Sink};
 use crate::{
     id::{Psn, MASK_24},
     key::MemoryKey,
@@ -45,13 +45,13 @@ pub enum Transfer {
 #[derive(Clone, Copy, Debug)]
 pub enum Management {
     /// Makes the key valid for the mapping in the buffer; see [`crate::fast_mr`].
-    Register(MemoryKey, Sge),
+    FastReg(MemoryKey, Sge),
     /// Makes the key invalid.
     Invalidate(MemoryKey),
 }
 
 /// The rings of a [`ConnectedQueue`].
-pub struct Rings<M> {
+pub struct RequesterRings<M> {
     /// The requester SQ.
     pub send: WorkRing<M>,
     /// The MMQ.
@@ -84,7 +84,7 @@ struct Sequence {
 /// Requests of an RC QP on their way out.
 pub struct ConnectedQueue<H: Host> {
     pub(super) ring: WorkRing<H::Memory>,
-    pub(super) log: Log<H::Storage>,
+    pub(super) shadow: ShadowQueue<H::Fifo>,
     management: WorkRing<H::Memory>,
     read: WorkRing<H::Memory>,
     sequence: Sequence,
@@ -101,14 +101,14 @@ pub struct ConnectedQueue<H: Host> {
 impl<H: Host> ConnectedQueue<H> {
     /// A queue with rings of the sizes that [`Limits::connected_rings`] gives.
     pub fn new(
-        rings: Rings<H::Memory>,
-        log: Log<H::Storage>,
+        rings: RequesterRings<H::Memory>,
+        fifo: H::Fifo,
         max_sges: u32,
         limits: &Limits,
     ) -> Self {
         Self {
             ring: rings.send,
-            log,
+            shadow: ShadowQueue::new(fifo),
             management: rings.management,
             read: rings.read,
             sequence: Sequence::default(),
@@ -125,7 +125,7 @@ impl<H: Host> ConnectedQueue<H> {
         self.ring.reset();
         self.management.reset();
         self.read.reset();
-        self.log.reset();
+        self.shadow.reset();
         self.sequence = Sequence::default();
     }
 
@@ -146,7 +146,7 @@ impl<H: Host> ConnectedQueue<H> {
     #[inline(always)]
     pub fn post(
         &mut self,
-        wr_id: u64,
+        id: NewId<'_, H>,
         flags: SendFlags,
         transfer: Transfer,
         sges: impl Sges,
@@ -188,14 +188,14 @@ impl<H: Host> ConnectedQueue<H> {
         };
         let further_packets = length.saturating_sub(1).wrapping_shr(self.mtu_order);
         let last_psn = sequence.psn.wrapping_add(further_packets.into());
-        self.log.push(Pending {
-            wr_id,
+        let wqe = ShadowWqe {
             mark: last_psn,
             length,
             opcode,
             signalled: flags.signalled,
-            ..Pending::default()
-        })?;
+            ..ShadowWqe::default()
+        };
+        self.shadow.fifo.push(id, wqe)?;
 
         let psn = sequence.psn as u32 & MASK_24;
         sequence.psn = last_psn.wrapping_add(1);
@@ -235,26 +235,26 @@ impl<H: Host> ConnectedQueue<H> {
     #[inline(always)]
     pub fn manage(
         &mut self,
-        wr_id: u64,
+        id: NewId<'_, H>,
         flags: SendFlags,
         request: Management,
     ) -> Result<(), PostError> {
         let (kind, opcode, key, buffer, mut bits) = match request {
-            Management::Register(key, buffer) => {
-                (10, Opcode::Register, key, Some(buffer), self.register_flags)
+            Management::FastReg(key, buffer) => {
+                (10, Opcode::FastReg, key, Some(buffer), self.register_flags)
             }
             Management::Invalidate(key) => (12, Opcode::LocalInvalidate, key, None, 0),
         };
         let sequence = &mut self.sequence;
-        self.log.push(Pending {
-            wr_id,
+        let wqe = ShadowWqe {
             mark: sequence.psn.wrapping_sub(1),
             length: 0,
             opcode,
             signalled: flags.signalled,
             managed: true,
             fenced: flags.fence,
-        })?;
+        };
+        self.shadow.fifo.push(id, wqe)?;
         sequence.managed = sequence.managed.wrapping_add(1);
         sequence.after_management = true;
 
@@ -300,9 +300,9 @@ impl<H: Host> ConnectedQueue<H> {
 
     /// Ends the requests that are known to have succeeded. Returns whether there was room.
     #[inline(always)]
-    pub(super) fn retire(&mut self, sink: &mut impl Sink) -> bool {
+    pub(super) fn retire(&mut self, sink: &mut impl Sink<H::Fifo>) -> bool {
         let sequence = &mut self.sequence;
-        while let Some(oldest) = self.log.oldest() {
+        while let Some(oldest) = self.shadow.oldest() {
             if oldest.managed && sequence.managed_done == sequence.managed_retired {
                 // It is done all the same if the SQ entry after it, which is fenced, has begun.
                 if sequence.acknowledged <= oldest.mark {
@@ -312,7 +312,7 @@ impl<H: Host> ConnectedQueue<H> {
             } else if sequence.acknowledged < oldest.mark {
                 break;
             }
-            if !self.log.retire(&oldest, None, sink) {
+            if !self.shadow.retire(&oldest, None, sink) {
                 return false;
             }
             sequence.managed_retired = sequence.managed_retired.wrapping_add(oldest.managed.into());
@@ -323,12 +323,12 @@ impl<H: Host> ConnectedQueue<H> {
     /// Asks for a CQE when the next signalled request can complete, or else at the next packet.
     #[inline]
     pub(super) fn arm(&mut self, doorbells: &H::Doorbells) {
-        let (log, sequence) = (&self.log, &mut self.sequence);
-        if sequence.watched.wrapping_sub(log.tail) > log.head.wrapping_sub(log.tail) {
-            sequence.watched = log.tail;
+        let (fifo, sequence) = (&self.shadow.fifo, &mut self.sequence);
+        if sequence.watched.wrapping_sub(fifo.tail()) > fifo.head().wrapping_sub(fifo.tail()) {
+            sequence.watched = fifo.tail();
         }
         let mut psn = sequence.acknowledged.wrapping_add(1);
-        while let Some(request) = log.get(sequence.watched) {
+        while let Some(request) = fifo.get(sequence.watched) {
             if request.signalled && request.mark >= psn {
                 psn = request.mark.min(psn.wrapping_add((WINDOW / 2).into()));
                 break;
@@ -347,13 +347,13 @@ impl<H: Host> ConnectedQueue<H> {
     pub(super) fn blame_packet(&mut self, psn: Psn, error: VendorError) {
         self.acknowledge(Psn(psn.0.wrapping_sub(1)));
         let mut fsn = self.sequence.managed_retired;
-        let culprit = self.log.iter().find(|(_, request)| {
+        let culprit = self.shadow.iter().find(|(_, request)| {
             fsn = fsn.wrapping_add(request.managed.into());
             !request.managed && request.mark > self.sequence.acknowledged
         });
         if let Some((index, _)) = culprit {
             self.confirm_managed(fsn);
-            self.log.blame(index, error);
+            self.shadow.blame(index, error);
         }
     }
 
@@ -362,7 +362,7 @@ impl<H: Host> ConnectedQueue<H> {
         self.confirm_managed(fsn.wrapping_sub(1));
         let sequence = &mut self.sequence;
         let done = sequence.managed_done.wrapping_sub(sequence.managed_retired);
-        let managed = self.log.iter().filter(|(_, request)| request.managed);
+        let managed = self.shadow.iter().filter(|(_, request)| request.managed);
         let mut culprit = None;
         for (position, (index, request)) in (0..=done).zip(managed) {
             if request.fenced {
@@ -371,12 +371,12 @@ impl<H: Host> ConnectedQueue<H> {
             culprit = (position == done).then_some(index);
         }
         if let Some(index) = culprit {
-            self.log.blame(index, error);
+            self.shadow.blame(index, error);
         }
     }
 
     /// Ends all requests, and returns whether there was room for that.
-    pub(super) fn flush(&mut self, sink: &mut impl Sink) -> bool {
+    pub(super) fn flush(&mut self, sink: &mut impl Sink<H::Fifo>) -> bool {
         if !self.retire(sink) {
             return false;
         }
@@ -384,6 +384,6 @@ impl<H: Host> ConnectedQueue<H> {
         let sequence = &mut self.sequence;
         sequence.managed = sequence.managed_retired;
         sequence.managed_done = sequence.managed_retired;
-        self.log.flush(sink)
+        self.shadow.flush(sink)
     }
 }

@@ -2,7 +2,7 @@
 
 //! The send queue of a UD or GSI QP.
 
-use super::{Host, Log, Pending, PostError, SendFlags, Sink};
+use super::{Fifo, Host, NewId, PostError, SendFlags, ShadowQueue, ShadowWqe, Sink};
 use crate::{
     address::AddressVector,
     completion::Cqe,
@@ -30,7 +30,7 @@ pub struct Destination {
 /// Datagrams on their way out.
 pub struct DatagramQueue<H: Host> {
     pub(super) ring: WorkRing<H::Memory>,
-    pub(super) log: Log<H::Storage>,
+    pub(super) shadow: ShadowQueue<H::Fifo>,
     pub(super) qkey: u32,
     max_sges: u32,
     dma_key: MemoryKey,
@@ -45,14 +45,14 @@ impl<H: Host> DatagramQueue<H> {
     /// under `dma_key`.
     pub fn new(
         ring: WorkRing<H::Memory>,
-        log: Log<H::Storage>,
+        fifo: H::Fifo,
         max_sges: u32,
         dma_key: MemoryKey,
         is_gsi: bool,
     ) -> Self {
         Self {
             ring,
-            log,
+            shadow: ShadowQueue::new(fifo),
             qkey: 0,
             max_sges,
             dma_key,
@@ -64,7 +64,7 @@ impl<H: Host> DatagramQueue<H> {
 
     pub(super) fn reset(&mut self) {
         self.ring.reset();
-        self.log.reset();
+        self.shadow.reset();
     }
 
     pub(super) fn start(&mut self, psn: Psn, mtu: u32) {
@@ -76,7 +76,7 @@ impl<H: Host> DatagramQueue<H> {
     #[inline(always)]
     pub fn post(
         &mut self,
-        wr_id: u64,
+        id: NewId<'_, H>,
         flags: SendFlags,
         to: Destination,
         sges: impl Sges,
@@ -84,12 +84,12 @@ impl<H: Host> DatagramQueue<H> {
         if sges.len() > self.max_sges as usize {
             return Err(PostError::Invalid);
         }
-        self.log.push(Pending {
-            wr_id,
+        let wqe = ShadowWqe {
             mark: self.ring.head.into(),
             signalled: flags.signalled,
-            ..Pending::default()
-        })?;
+            ..ShadowWqe::default()
+        };
+        self.shadow.fifo.push(id, wqe)?;
         let qkey = match to.qkey >> 31 {
             _ if self.is_gsi => GSI_QKEY,
             0 => to.qkey,
@@ -118,13 +118,13 @@ impl<H: Host> DatagramQueue<H> {
 
     /// Ends the send that `cqe` names and all before it. Returns whether there was room.
     #[inline(always)]
-    pub(super) fn complete(&mut self, cqe: &Cqe, sink: &mut impl Sink) -> bool {
-        while let Some(oldest) = self.log.oldest().filter(Pending::is_in_ring) {
+    pub(super) fn complete(&mut self, cqe: &Cqe, sink: &mut impl Sink<H::Fifo>) -> bool {
+        while let Some(oldest) = self.shadow.oldest().filter(ShadowWqe::is_in_ring) {
             let distance = |to: u32| to.wrapping_sub(oldest.mark as u32) & POSITION_MASK;
             match distance(cqe.datagram_position()) {
-                0 => return self.log.retire(&oldest, cqe.datagram_error(), sink),
+                0 => return self.shadow.retire(&oldest, cqe.datagram_error(), sink),
                 ahead if ahead >= distance(self.ring.head) => break,
-                _ if !self.log.retire(&oldest, None, sink) => return false,
+                _ if !self.shadow.retire(&oldest, None, sink) => return false,
                 _ => {}
             }
         }

@@ -5,7 +5,7 @@
 //! ib_mad never posts its receives again after an error. So an error only pauses the queues, and
 //! the outstanding requests move to the rings of a new firmware QP.
 
-use super::{datagram::DatagramQueue, Host, Log, SendQueue, Sink, State, Used, WorkQueues};
+use super::{datagram::DatagramQueue, Host, SendQueue, ShadowQueue, Sink, State, Used, WorkQueues};
 use crate::{
     completion::Cqe,
     id::{Psn, QueueGroup, MASK_24},
@@ -13,14 +13,14 @@ use crate::{
     status::VendorError,
 };
 
-/// Moves the WQEs that `log` has in `ring` to the start of `new`. The rings change places.
+/// Moves the WQEs that `shadow` has in `ring` to the start of `new`. The rings change places.
 fn move_requests<H: Host>(
-    log: &mut Log<H::Storage>,
+    shadow: &mut ShadowQueue<H::Fifo>,
     ring: &mut WorkRing<H::Memory>,
     new: &mut WorkRing<H::Memory>,
 ) {
     let mut first = None;
-    log.change_each(|request| {
+    shadow.change_each(|request| {
         let position = request.mark as u32;
         let from = *first.get_or_insert(position);
         request.mark = (position.wrapping_sub(from) & POSITION_MASK).into();
@@ -62,7 +62,7 @@ impl<H: Host> WorkQueues<H> {
     pub(super) fn record_gsi_error(&mut self, error: VendorError, is_send: bool) -> bool {
         let is_paused = self.pause(Some(error));
         if let Some(queue) = self.gsi_queue().filter(|_| is_paused && is_send) {
-            queue.log.change_each(|oldest| {
+            queue.shadow.change_each(|oldest| {
                 oldest.drop_with(error);
                 false
             });
@@ -72,9 +72,9 @@ impl<H: Host> WorkQueues<H> {
 
     /// Ends the send that `cqe` names, and all before it. The dropped ones are the oldest.
     #[cold]
-    pub(super) fn complete_gsi_send(&mut self, cqe: Cqe, sink: &mut impl Sink) -> Used {
+    pub(super) fn complete_gsi_send(&mut self, cqe: Cqe, sink: &mut impl Sink<H::Fifo>) -> Used {
         if let Some(queue) = self.gsi_queue() {
-            if !(queue.log.retire_dropped(sink) && queue.complete(&cqe, sink)) {
+            if !(queue.shadow.retire_dropped(sink) && queue.complete(&cqe, sink)) {
                 return Used::Partly;
             }
         }
@@ -88,7 +88,7 @@ impl<H: Host> WorkQueues<H> {
     pub fn drop_sends(&mut self) {
         let is_paused = self.is_paused();
         if let Some(queue) = self.gsi_queue().filter(|_| is_paused) {
-            queue.log.change_each(|request| {
+            queue.shadow.change_each(|request| {
                 request.drop_with(VendorError::DROPPED);
                 true
             });
@@ -99,10 +99,14 @@ impl<H: Host> WorkQueues<H> {
     /// place. Returns the PSN of the first datagram in the new send queue.
     pub fn move_to(&mut self, [send, receive]: &mut [WorkRing<H::Memory>; 2]) -> Psn {
         self.groups = QueueGroup::of_qp(send.id, receive.id);
-        move_requests::<H>(&mut self.receive.log, &mut self.receive.ring, receive);
+        move_requests::<H>(&mut self.receive.shadow, &mut self.receive.ring, receive);
         self.gsi_queue().map_or(Psn(0), |queue| {
-            move_requests::<H>(&mut queue.log, &mut queue.ring, send);
-            let moved = queue.log.iter().filter(|(_, it)| it.is_in_ring()).count();
+            move_requests::<H>(&mut queue.shadow, &mut queue.ring, send);
+            let moved = queue
+                .shadow
+                .iter()
+                .filter(|(_, it)| it.is_in_ring())
+                .count();
             Psn(queue.psn.wrapping_sub(moved as u32) & MASK_24)
         })
     }
@@ -111,8 +115,8 @@ impl<H: Host> WorkQueues<H> {
     pub fn resume(&mut self) {
         if self.is_paused() {
             self.state = State::Sending;
-            self.announce_receives();
-            self.announce_sends();
+            self.ring_receive_doorbell();
+            self.ring_send_doorbells();
         }
     }
 }

@@ -2,7 +2,9 @@
 
 //! The receive queue of a QP.
 
-use super::{Completion, Extra, Host, Log, Opcode, Pending, PostError, Sink};
+use super::{
+    Completion, Extra, Fifo, Host, NewId, Opcode, PostError, ShadowQueue, ShadowWqe, Sink,
+};
 use crate::{
     completion::{kind, Cqe},
     ring::{Register, WorkRing, POSITION_MASK},
@@ -13,7 +15,7 @@ use core::cell::Cell;
 /// Buffers that wait for messages.
 pub struct ReceiveQueue<H: Host> {
     pub(super) ring: WorkRing<H::Memory>,
-    pub(super) log: Log<H::Storage>,
+    pub(super) shadow: ShadowQueue<H::Fifo>,
     max_sges: u32,
     /// What an entry adds to the count in the doorbell: one on an RC QP, else nothing.
     credit: u8,
@@ -22,15 +24,10 @@ pub struct ReceiveQueue<H: Host> {
 
 impl<H: Host> ReceiveQueue<H> {
     /// A queue whose ring holds as many entries of `max_sges` as its log.
-    pub fn new(
-        ring: WorkRing<H::Memory>,
-        log: Log<H::Storage>,
-        max_sges: u32,
-        connected: bool,
-    ) -> Self {
+    pub fn new(ring: WorkRing<H::Memory>, fifo: H::Fifo, max_sges: u32, connected: bool) -> Self {
         Self {
             ring,
-            log,
+            shadow: ShadowQueue::new(fifo),
             max_sges,
             credit: connected.into(),
             unannounced: 0,
@@ -39,25 +36,25 @@ impl<H: Host> ReceiveQueue<H> {
 
     pub(super) fn reset(&mut self) {
         self.ring.reset();
-        self.log.reset();
+        self.shadow.reset();
     }
 
     #[inline(always)]
     pub(super) fn post(
         &mut self,
         doorbells: &H::Doorbells,
-        wr_id: u64,
+        id: NewId<'_, H>,
         sges: impl Sges,
     ) -> Result<(), PostError> {
         if sges.len() > self.max_sges as usize {
             return Err(PostError::Invalid);
         }
-        let entry = self.log.push(Pending {
-            wr_id,
+        let wqe = ShadowWqe {
             mark: (self.ring.head & POSITION_MASK).into(),
             opcode: Opcode::Receive,
-            ..Pending::default()
-        })?;
+            ..ShadowWqe::default()
+        };
+        let entry = self.shadow.fifo.push(id, wqe)?;
         // Adding the lengths up as they are written saves a second walk of the list.
         let room = Cell::new(0u32);
         let sges = sges.inspect(|sge| room.set(room.get().wrapping_add(sge.length)));
@@ -76,12 +73,14 @@ impl<H: Host> ReceiveQueue<H> {
         self.ring.announce(doorbells, Register::Receive, count);
     }
 
-    /// Ends the oldest receive if `cqe` is about it.
+    /// The completion of the oldest receive, if `cqe` is about that one.
     #[inline(always)]
-    fn take(&mut self, cqe: &Cqe) -> Option<Completion> {
+    fn completion_for(&self, cqe: &Cqe) -> Option<Completion> {
         let position = u64::from(cqe.receive_position() & POSITION_MASK);
-        let oldest = self.log.oldest().filter(|oldest| oldest.mark == position)?;
-        self.log.pop();
+        let oldest = self
+            .shadow
+            .oldest()
+            .filter(|oldest| oldest.mark == position)?;
         Some(Completion {
             opcode: Opcode::Receive,
             // A consumer reads as many bytes as it is told have come.
@@ -91,23 +90,24 @@ impl<H: Host> ReceiveQueue<H> {
     }
 
     #[inline(always)]
-    pub(super) fn complete_datagram(&mut self, cqe: &Cqe, sink: &mut impl Sink) {
+    pub(super) fn complete_datagram(&mut self, cqe: &Cqe, sink: &mut impl Sink<H::Fifo>) {
         let extra = match cqe.kind() {
             kind::DATAGRAM => Extra::None,
             kind::DATAGRAM_WITH_IMMEDIATE => Extra::Immediate(cqe.immediate()),
             _ => return,
         };
-        if let Some(completion) = self.take(cqe) {
-            sink.push(Completion {
+        if let Some(completion) = self.completion_for(cqe) {
+            let completion = Completion {
                 extra,
                 source: Some(cqe.number()),
                 ..completion
-            });
+            };
+            self.shadow.complete(completion, sink);
         }
     }
 
     #[inline(always)]
-    pub(super) fn complete_message(&mut self, cqe: &Cqe, sink: &mut impl Sink) {
+    pub(super) fn complete_message(&mut self, cqe: &Cqe, sink: &mut impl Sink<H::Fifo>) {
         let word = cqe.immediate();
         let (opcode, extra) = match cqe.kind() {
             kind::SEND => (Opcode::Receive, Extra::None),
@@ -116,8 +116,8 @@ impl<H: Host> ReceiveQueue<H> {
             kind::WRITE_WITH_IMMEDIATE => (Opcode::ReceiveWrite, Extra::Immediate(word)),
             _ => return,
         };
-        if let Some(completion) = self.take(cqe) {
-            sink.push(Completion {
+        if let Some(completion) = self.completion_for(cqe) {
+            let completion = Completion {
                 opcode,
                 extra,
                 // The data of a WRITE is not in the receive's buffers.
@@ -126,7 +126,8 @@ impl<H: Host> ReceiveQueue<H> {
                     _ => completion.length,
                 },
                 ..completion
-            });
+            };
+            self.shadow.complete(completion, sink);
         }
     }
 }

@@ -16,7 +16,7 @@ use mana_hw::{
     queues::{
         connected::{Management, Remote, Transfer},
         datagram::Destination,
-        Completion, Opcode, PostError, Sender, Sides,
+        Opcode, PostError, Sender, Sides,
     },
     ring::Register,
     status::VendorError,
@@ -51,7 +51,7 @@ struct Request {
 
 impl Request {
     fn is_managed(&self) -> bool {
-        matches!(self.opcode, Opcode::Register | Opcode::LocalInvalidate)
+        matches!(self.opcode, Opcode::FastReg | Opcode::LocalInvalidate)
     }
 }
 
@@ -132,8 +132,8 @@ impl Session {
         is_valid: bool,
         (opcode, signalled, packets, room): (Opcode, bool, u32, u32),
     ) {
-        self.rig.work.announce_sends();
-        self.rig.work.announce_receives();
+        self.rig.work.ring_send_doorbells();
+        self.rig.work.ring_receive_doorbell();
         let (entries, has_failed) = (self.doorbells(), self.rig.work.has_failed());
         let run = &mut self.run;
         let is_ready = !run.is_closed && run.readiness >= if side == SEND { 2 } else { 1 };
@@ -191,7 +191,7 @@ impl Session {
             Sender::Connected(queue) if input.below(3) == 0 => {
                 let buffer = sges(id, 1, 64).next().unwrap();
                 let (opcode, request) = input.pick([
-                    (Opcode::Register, Management::Register(key, buffer)),
+                    (Opcode::FastReg, Management::FastReg(key, buffer)),
                     (Opcode::LocalInvalidate, Management::Invalidate(key)),
                 ]);
                 is_valid = true;

@@ -11,15 +11,16 @@ use mana_hw::{
     key::MemoryKey,
     limits::Limits,
     queues::{
-        connected::{ConnectedQueue, Rings},
+        self,
+        connected::{ConnectedQueue, RequesterRings},
         datagram::DatagramQueue,
-        Completion, Host, Log, Pending, ReceiveQueue, SendFlags, SendQueue, Sides, Sink,
+        Fifo, Host, PostError, ReceiveQueue, SendFlags, SendQueue, ShadowWqe, Sides, Sink,
         WorkQueues,
     },
     ring::{Doorbells, Memory, Register, WorkRing},
     wqe::{Sge, Sges},
 };
-use std::{cell::RefCell, convert::Infallible, rc::Rc};
+use std::{cell::RefCell, collections::VecDeque, ops::Deref, rc::Rc};
 
 pub const MASK: u32 = (1 << 24) - 1;
 pub const MTU: u32 = 256;
@@ -100,19 +101,93 @@ pub enum Plain {}
 impl Host for Plain {
     type Memory = Ram;
     type Doorbells = Bells;
-    type Storage = Vec<Pending>;
+    type Fifo = Ids;
 }
 
+/// Work request ids as plain numbers.
+pub struct Ids {
+    entries: VecDeque<(u64, ShadowWqe)>,
+    depth: u32,
+    tail: u32,
+}
+
+impl Ids {
+    pub fn new(depth: u32) -> Self {
+        Self {
+            entries: VecDeque::new(),
+            depth,
+            tail: 0,
+        }
+    }
+}
+
+impl Fifo for Ids {
+    type NewId<'a> = u64;
+    type Id<'a> = u64;
+
+    fn head(&self) -> u32 {
+        self.tail.wrapping_add(self.entries.len() as u32)
+    }
+
+    fn tail(&self) -> u32 {
+        self.tail
+    }
+
+    fn push(&mut self, id: u64, wqe: ShadowWqe) -> Result<&mut ShadowWqe, PostError> {
+        if self.entries.len() == self.depth as usize {
+            return Err(PostError::Full);
+        }
+        self.entries.push_back((id, wqe));
+        Ok(&mut self.entries.back_mut().unwrap().1)
+    }
+
+    fn get(&self, index: u32) -> Option<&ShadowWqe> {
+        let position = index.wrapping_sub(self.tail) as usize;
+        self.entries.get(position).map(|(_, wqe)| wqe)
+    }
+
+    fn get_mut(&mut self, index: u32) -> Option<&mut ShadowWqe> {
+        let position = index.wrapping_sub(self.tail) as usize;
+        self.entries.get_mut(position).map(|(_, wqe)| wqe)
+    }
+
+    fn pop(&mut self) -> Option<u64> {
+        let (id, _) = self.entries.pop_front().expect("a request to remove");
+        self.tail = self.tail.wrapping_add(1);
+        Some(id)
+    }
+
+    fn clear(&mut self) {
+        *self = Self::new(self.depth);
+    }
+}
+
+/// A work completion with its id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Completion {
+    pub wr_id: u64,
+    rest: queues::Completion,
+}
+
+impl Deref for Completion {
+    type Target = queues::Completion;
+
+    fn deref(&self) -> &Self::Target {
+        &self.rest
+    }
+}
+
+/// A consumer's array, and its length.
 struct Array(Vec<Completion>, usize);
 
-impl Sink for Array {
+impl Sink<Ids> for Array {
     fn has_room(&self) -> bool {
         self.0.len() < self.1
     }
 
-    fn push(&mut self, completion: Completion) {
+    fn push(&mut self, wr_id: u64, rest: queues::Completion) {
         assert!(self.has_room());
-        self.0.push(completion);
+        self.0.push(Completion { wr_id, rest });
     }
 }
 
@@ -214,27 +289,31 @@ impl Rig {
             max_recv_sge: receive_sges,
         };
         let [mut sq, _, mmq, read_rq, rq] = limits.connected_rings(&depths).unwrap().map(Ram::new);
-        let log = || Log::new(depth, |n| Ok::<_, Infallible>(vec![Pending::default(); n])).unwrap();
         let ring = |memory: &Ram, id| WorkRing::new(memory.clone(), QueueId(id & MASK));
         let send = if connected {
-            let rings = Rings {
+            let rings = RequesterRings {
                 send: ring(&sq, SQ),
                 management: ring(&mmq, MMQ),
                 read: ring(&read_rq, READ_RQ),
             };
-            SendQueue::Connected(ConnectedQueue::new(rings, log(), max_sges, &limits))
+            SendQueue::Connected(ConnectedQueue::new(
+                rings,
+                Ids::new(depth),
+                max_sges,
+                &limits,
+            ))
         } else {
             sq = Ram::new(limits.datagram_rings(&depths).unwrap()[0]);
             let key = MemoryKey(0x55);
             SendQueue::Datagram(DatagramQueue::new(
                 ring(&sq, SQ),
-                log(),
+                Ids::new(depth),
                 max_sges,
                 key,
                 false,
             ))
         };
-        let receive = ReceiveQueue::new(ring(&rq, RQ), log(), receive_sges, connected);
+        let receive = ReceiveQueue::new(ring(&rq, RQ), Ids::new(depth), receive_sges, connected);
         let bells = Bells::default();
         let mut work = WorkQueues::new(bells.clone(), send, receive);
         work.start_receiving();

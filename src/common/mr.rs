@@ -1,0 +1,118 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Memory regions in firmware, and the page lists of fast registrations.
+
+use super::nic::Nic;
+use gdma::{memory::DmaMemory, mr::FirmwareMr, region::DmaRegion};
+use kernel::prelude::*;
+use mana_hw::{
+    command::memory::MrType,
+    fast_mr::{self, Mapping},
+    id::PdHandle,
+    key::{MemoryKey, Rights},
+    wqe::Sge,
+};
+use rdma::{
+    datapath::wr::FastReg,
+    uverbs::umem::Umem,
+    verbs::{access::Access, mr::Keys},
+};
+
+/// Converts `access` to the device's rights. `None` if it has a flag that the device lacks.
+pub fn rights(access: Access) -> Option<Rights> {
+    let known = Access::LOCAL_WRITE
+        | Access::REMOTE_READ
+        | Access::REMOTE_WRITE
+        | Access::REMOTE_ATOMIC
+        | Access::MW_BIND
+        | Access::ZERO_BASED
+        | Access::OPTIONAL;
+    known.contains(access).then(|| Rights {
+        local_write: access.contains(Access::LOCAL_WRITE),
+        remote_read: access.contains(Access::REMOTE_READ),
+        remote_write: access.contains(Access::REMOTE_WRITE),
+        remote_atomic: access.contains(Access::REMOTE_ATOMIC),
+        bind_window: access.contains(Access::MW_BIND),
+    })
+}
+
+/// A memory region. To firmware a memory window is one too.
+pub(crate) struct Mr {
+    pub(crate) object: FirmwareMr,
+    pub(crate) keys: Keys,
+}
+
+impl Mr {
+    pub(crate) fn create(
+        nic: &Nic,
+        pd: PdHandle,
+        mr_type: MrType,
+        region: Option<DmaRegion<Umem>>,
+    ) -> Result<Self> {
+        let (created, object) = FirmwareMr::create(&nic.gdma, pd, mr_type, region)?;
+        let keys = Keys {
+            local: created.lkey.0,
+            remote: created.rkey.0,
+        };
+        Ok(Self { object, keys })
+    }
+
+    /// Registers pinned user memory, whose first byte gets the address `iova`.
+    pub(crate) fn from_umem(
+        nic: &Nic,
+        pd: PdHandle,
+        umem: Umem,
+        iova: u64,
+        access: Access,
+    ) -> Result<Self> {
+        let rights = rights(access).ok_or(EINVAL)?;
+        let page_sizes = nic.limits.page_size_cap;
+        let region = DmaRegion::from_umem(&nic.gdma, &mut Some(umem), page_sizes, iova)?;
+        let mr_type = if access.contains(Access::ZERO_BASED) {
+            MrType::ZeroBased { rights }
+        } else {
+            MrType::Virtual { iova, rights }
+        };
+        Self::create(nic, pd, mr_type, Some(region))
+    }
+
+    #[inline]
+    fn page_list(&self) -> Result<(&DmaMemory, u32)> {
+        self.object.page_list().ok_or(EINVAL)
+    }
+
+    /// Stores entry `index` of a fast MR's page list.
+    #[inline]
+    pub(crate) fn store_page(&self, index: u32, address: u64) -> Result {
+        let (buffer, max_pages) = self.page_list()?;
+        if index >= max_pages {
+            return Err(ENOMEM);
+        }
+        fast_mr::set_page(buffer, index, address);
+        Ok(())
+    }
+
+    /// Writes the header of the page list for `request`. Returns the SGE by which the device reads
+    /// the list, under `dma_key`.
+    #[inline]
+    pub(crate) fn finish_page_list(request: &FastReg<'_, Self>, dma_key: MemoryKey) -> Result<Sge> {
+        let (buffer, _) = request.mr.page_list()?;
+        // A consumer may change the low byte of either key, but not its index.
+        let (keys, index) = (request.mr.keys, MemoryKey(request.key).index());
+        if index != MemoryKey(keys.remote).index() && index != MemoryKey(keys.local).index() {
+            return Err(EINVAL);
+        }
+        let mapping = Mapping {
+            pages: request.pages,
+            page_size: request.page_size,
+            iova: request.iova,
+            length: request.length,
+            rights: rights(request.access).ok_or(EINVAL)?,
+        };
+        Ok(Sge {
+            address: buffer.address(0),
+            key: dma_key,
+            length: mapping.describe(buffer).ok_or(EINVAL)?,
+        })
+    }
+}

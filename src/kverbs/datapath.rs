@@ -1,0 +1,394 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The data path of a kernel QP: posting work requests, and turning CQEs into work completions.
+
+use super::{
+    ah::Ah,
+    control::QpControl,
+    cq::CqDatapath,
+    qp::KernelQpAttr,
+    shadow::{KernelHost, WrFifo},
+};
+use crate::{common::mr::Mr, rnic::qp_table::FaultHandler};
+use gdma::{memory::DmaMemory, Gdma};
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{AtomicFlag, Relaxed},
+        new_spinlock_irq, static_lock_class, Arc, SpinLockIrq,
+    },
+};
+use mana_hw::{
+    completion::{CompletionRing, Cqe},
+    key::MemoryKey,
+    queues::{
+        connected::{ConnectedQueue, Management, Remote, Transfer},
+        datagram::{DatagramQueue, Destination},
+        Completion, Extra, Opcode, PostError, SendFlags, Sender, Sides, Sink, WorkQueues,
+    },
+    status::{Status, VendorError},
+    wqe::{Sge, Sges},
+};
+use rdma::{
+    datapath::{
+        outstanding::{NewWrId, WrId},
+        wc::{self, Completions},
+        wr::{self, Operation, Receives},
+    },
+    restrack::DriverAttrs,
+    work::Work,
+};
+
+pub(super) type Sends<'a> = wr::Sends<'a, Mr, Ah>;
+type SendWr<'a> = wr::SendWr<'a, Mr, Ah>;
+
+/// The part of a kernel QP that its posters and the pollers of its CQs share.
+#[pin_data]
+pub(super) struct QpDatapath {
+    #[pin]
+    pub(super) queues: SpinLockIrq<WorkQueues<KernelHost>>,
+    #[pin]
+    pub(super) control: Work<QpControl>,
+    /// Whether the QP has had a fatal event or a CQ overrun since its last reset. It changes under
+    /// `queues`.
+    has_fault: AtomicFlag,
+    /// Whether a GSI QP refuses new sends. It changes under `queues`.
+    pub(super) refuses_sends: AtomicFlag,
+    send_cq: CqDatapath,
+    receive_cq: CqDatapath,
+    pub(super) number: u32,
+    dma_key: MemoryKey,
+    signal_all: bool,
+    pub(super) gdma: Arc<Gdma>,
+}
+
+#[inline(always)]
+pub(super) fn errno(error: PostError) -> Error {
+    match error {
+        PostError::Full => ENOMEM,
+        PostError::Invalid => EINVAL,
+    }
+}
+
+#[inline(always)]
+pub(super) fn sges(list: &[wr::Sge]) -> impl Sges + '_ {
+    list.iter().map(|sge| Sge {
+        address: sge.addr,
+        key: MemoryKey(sge.lkey),
+        length: sge.length,
+    })
+}
+
+impl FaultHandler for QpDatapath {
+    fn fault(&self) {
+        self.report_fault();
+    }
+}
+
+impl QpDatapath {
+    pub(super) fn new(
+        attr: &KernelQpAttr<'_>,
+        number: u32,
+        dma_key: MemoryKey,
+        queues: WorkQueues<KernelHost>,
+    ) -> Result<Arc<Self>> {
+        let class = (c"mana_rdma QP fault", static_lock_class!());
+        let datapath = pin_init!(Self {
+            queues <- new_spinlock_irq!(queues),
+            control <- Work::new(attr.adapter.workqueue.clone(), class, QpControl::new()),
+            has_fault: AtomicFlag::new(false),
+            refuses_sends: AtomicFlag::new(false),
+            send_cq: attr.send_cq.datapath.clone(),
+            receive_cq: attr.receive_cq.datapath.clone(),
+            number,
+            dma_key,
+            signal_all: attr.signal_all,
+            gdma: attr.nic.gdma.clone(),
+        });
+        Arc::pin_init(datapath, GFP_KERNEL)
+    }
+
+    /// Returns the QP's key in a tree. Queue ids cannot serve, because those of a GSI QP change.
+    pub(super) fn key(&self) -> usize {
+        core::ptr::from_ref(self).addr()
+    }
+
+    /// Returns the QP's one or two CQs, each with the work queues that complete on it.
+    fn cqs(&self) -> impl Iterator<Item = (&CqDatapath, Sides)> {
+        let shared = self.send_cq.is(&self.receive_cq);
+        let sides = |send, receive| Sides { send, receive };
+        let both = [
+            (&self.send_cq, sides(true, shared)),
+            (&self.receive_cq, sides(false, true)),
+        ];
+        both.into_iter().take(if shared { 1 } else { 2 })
+    }
+
+    /// Adds the QP to its CQs, which hold references to it until [`Self::remove_from_cqs`].
+    pub(super) fn add_to_cqs(this: &Arc<Self>) -> Result {
+        this.cqs()
+            .try_for_each(|(cq, sides)| cq.add_qp(this, sides))?;
+        Self::map_ids(this)
+    }
+
+    pub(super) fn remove_from_cqs(&self) {
+        self.unmap_ids();
+        self.cqs().for_each(|(cq, _)| cq.remove_qp(self));
+    }
+
+    /// Makes the CQs pass on the CQEs that have the QP's current queue ids.
+    pub(super) fn map_ids(this: &Arc<Self>) -> Result {
+        let groups = this.queues.lock().groups();
+        this.cqs()
+            .try_for_each(|(cq, sides)| cq.map_ids(groups, this, sides))
+    }
+
+    pub(super) fn unmap_ids(&self) {
+        let groups = self.queues.lock().groups();
+        self.cqs().for_each(|(cq, _)| cq.unmap_ids(groups));
+    }
+
+    pub(super) fn discard_cqes(&self) {
+        let groups = self.queues.lock().groups();
+        self.cqs().for_each(|(cq, _)| cq.discard_cqes(groups));
+    }
+
+    /// Returns whether the device has stopped the QP, so that the driver flushes it.
+    pub(super) fn is_flushing(&self) -> bool {
+        self.queues.lock().has_failed()
+    }
+
+    pub(super) fn has_fault(&self) -> bool {
+        self.has_fault.load(Relaxed)
+    }
+
+    /// Handles a fatal event or a CQ overrun. The QP may still be running, so the work item has to
+    /// stop it, or to restart it if it is a GSI QP.
+    pub(super) fn report_fault(&self) {
+        let mut queues = self.queues.lock();
+        if !queues.is_reset() {
+            self.has_fault.store(!queues.pause(None), Relaxed);
+            self.control.run_now();
+        }
+    }
+
+    /// Completes outstanding work requests with `IB_WC_WR_FLUSH_ERR`, and any that are posted later.
+    /// The device must have stopped the QP.
+    pub(super) fn start_flushing(&self) {
+        let mut queues = self.queues.lock();
+        queues.fail();
+        self.schedule_flush();
+    }
+
+    /// The caller holds `queues`.
+    #[cold]
+    pub(super) fn schedule_flush(&self) {
+        self.cqs().for_each(|(cq, _)| cq.schedule_flush(self));
+    }
+
+    #[cold]
+    fn after_error_cqe(&self, is_paused: bool) {
+        self.schedule_flush();
+        if is_paused {
+            self.control.run_now();
+        }
+    }
+
+    /// Drops all work requests and their CQEs. The device must have reset the QP.
+    pub(super) fn reset(&self) {
+        self.discard_cqes();
+        let mut queues = self.queues.lock();
+        queues.reset();
+        self.has_fault.store(false, Relaxed);
+        self.cqs().for_each(|(cq, _)| cq.cancel_flush(self));
+    }
+
+    #[inline(always)]
+    fn flags(&self, wr: &SendWr<'_>) -> SendFlags {
+        SendFlags {
+            fence: wr.is_fenced(),
+            signalled: wr.is_signalled() | self.signal_all,
+            solicited: wr.is_solicited(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn post_datagram(
+        &self,
+        queue: &mut DatagramQueue<KernelHost>,
+        id: NewWrId<'_>,
+        wr: SendWr<'_>,
+    ) -> Result {
+        let to = wr.destination()?;
+        let to = Destination {
+            route: to.ah.vector.address(),
+            qp: to.qp,
+            qkey: to.qkey,
+        };
+        let (flags, sges) = (self.flags(&wr), sges(wr.sges()?));
+        queue.post(id, flags, to, sges).map_err(errno)
+    }
+
+    #[inline(always)]
+    fn post_connected(
+        &self,
+        queue: &mut ConnectedQueue<KernelHost>,
+        id: NewWrId<'_>,
+        wr: SendWr<'_>,
+    ) -> Result {
+        let flags = self.flags(&wr);
+        let remote = |at: wr::Remote| Remote {
+            address: at.address,
+            key: MemoryKey(at.key),
+        };
+        let transfer = match wr.operation()? {
+            Operation::Send => Transfer::Send,
+            Operation::SendWithImmediate(data) => Transfer::SendWithImmediate(data),
+            Operation::SendWithInvalidate(key) => Transfer::SendWithInvalidate(MemoryKey(key)),
+            Operation::Write(at) => Transfer::Write(remote(at)),
+            Operation::WriteWithImmediate(at, data) => {
+                Transfer::WriteWithImmediate(remote(at), data)
+            }
+            Operation::Read(at) => Transfer::Read(remote(at)),
+            Operation::LocalInvalidate(key) => {
+                let request = Management::Invalidate(MemoryKey(key));
+                return queue.manage(id, flags, request).map_err(errno);
+            }
+            Operation::FastReg(request) => {
+                let page_list = Mr::finish_page_list(&request, self.dma_key)?;
+                let request = Management::FastReg(MemoryKey(request.key), page_list);
+                return queue.manage(id, flags, request).map_err(errno);
+            }
+        };
+        let sges = sges(wr.sges()?);
+        queue.post(id, flags, transfer, sges).map_err(errno)
+    }
+
+    #[inline]
+    pub(super) fn post_send(&self, list: &mut Sends<'_>) -> Result {
+        let mut queues = self.queues.lock();
+        let result = match queues.sender() {
+            Sender::Datagram(queue) => {
+                list.try_for_each(|id, wr| self.post_datagram(queue, id, wr))
+            }
+            Sender::Connected(queue) => {
+                list.try_for_each(|id, wr| self.post_connected(queue, id, wr))
+            }
+            Sender::Flushing(shadow) => {
+                self.send_cq.schedule_flush(self);
+                // The opcode of a failed completion is undefined. It is not checked either, because
+                // `ib_drain_sq` posts an RDMA WRITE even to a datagram QP.
+                list.try_for_each(|id, _| shadow.post_flushed(id, Opcode::Send).map_err(errno))
+            }
+            Sender::Closed => Err(EINVAL),
+        };
+        queues.ring_send_doorbells();
+        result
+    }
+
+    #[inline]
+    pub(super) fn post_recv(&self, list: &mut Receives<'_>) -> Result {
+        let mut queues = self.queues.lock();
+        let result =
+            list.try_for_each(|id, list| queues.post_receive(id, sges(list)).map_err(errno));
+        queues.ring_receive_doorbell();
+        if queues.has_failed() {
+            self.receive_cq.schedule_flush(self);
+        }
+        result
+    }
+
+    /// Processes `first` and the CQEs after it, for as long as they belong to this QP.
+    #[inline(always)]
+    pub(super) fn poll(
+        &self,
+        ring: &mut CompletionRing<DmaMemory>,
+        first: Cqe,
+        sides: Sides,
+        budget: &mut u32,
+        out: &mut Completions<'_>,
+    ) {
+        let mut queues = self.queues.lock();
+        if queues.poll(ring, first, sides, budget, &mut WcWriter { qp: self, out }) {
+            self.after_error_cqe(queues.is_paused());
+        }
+    }
+
+    /// Flushes `sides` of the QP to `cq`. Returns whether nothing is left to flush.
+    pub(super) fn flush(&self, cq: &CqDatapath, sides: Sides, out: &mut Completions<'_>) -> bool {
+        let mut queues = self.queues.lock();
+        let done = queues.flush(sides, &mut WcWriter { qp: self, out });
+        if done {
+            cq.cancel_flush(self);
+        }
+        done
+    }
+
+    pub(super) fn describe(&self, attrs: &mut DriverAttrs) -> Result {
+        let positions = self.queues.lock().positions();
+        attrs.put(c"sq_posted", positions.send.0)?;
+        attrs.put(c"sq_retired", positions.send.1)?;
+        attrs.put(c"rq_posted", positions.receive.0)?;
+        attrs.put(c"rq_retired", positions.receive.1)
+    }
+
+    /// Traces a failed work request, and returns its `ib_wc_status`.
+    #[cold]
+    fn status(&self, error: VendorError) -> wc::Status {
+        self.gdma.trace_error(self.number, error);
+        match error.status() {
+            Status::LocalLength => wc::Status::LocalLength,
+            Status::LocalQpOperation => wc::Status::LocalQpOperation,
+            Status::LocalProtection => wc::Status::LocalProtection,
+            Status::Flushed => wc::Status::Flushed,
+            Status::LocalAccess => wc::Status::LocalAccess,
+            Status::RemoteInvalidRequest => wc::Status::RemoteInvalidRequest,
+            Status::RemoteAccess => wc::Status::RemoteAccess,
+            Status::RemoteOperation => wc::Status::RemoteOperation,
+            Status::RetryExceeded => wc::Status::RetryExceeded,
+            Status::RnrRetryExceeded => wc::Status::RnrRetryExceeded,
+            Status::Fatal => wc::Status::Fatal,
+            Status::General => wc::Status::General,
+        }
+    }
+}
+
+/// Writes a QP's work completions into the consumer's array.
+struct WcWriter<'a, 'b> {
+    qp: &'a QpDatapath,
+    out: &'a mut Completions<'b>,
+}
+
+impl Sink<WrFifo> for WcWriter<'_, '_> {
+    #[inline(always)]
+    fn has_room(&self) -> bool {
+        self.out.room() != 0
+    }
+
+    #[inline(always)]
+    fn push(&mut self, id: WrId<'_>, completion: Completion) {
+        let opcode = match completion.opcode {
+            Opcode::Send => wc::Opcode::Send,
+            Opcode::Write => wc::Opcode::Write,
+            Opcode::Read => wc::Opcode::Read,
+            Opcode::LocalInvalidate => wc::Opcode::LocalInvalidate,
+            Opcode::FastReg => wc::Opcode::FastReg,
+            Opcode::Receive => wc::Opcode::Receive,
+            Opcode::ReceiveWrite => wc::Opcode::ReceiveWrite,
+        };
+        let Some(mut wc) = self.out.push(id, opcode, completion.length) else {
+            return;
+        };
+        match completion.extra {
+            Extra::None => {}
+            Extra::Immediate(data) => wc.immediate(data),
+            Extra::Invalidated(key) => wc.invalidated(key),
+        }
+        if let Some(source) = completion.source {
+            wc.datagram(source);
+        }
+        if let Some(error) = completion.error {
+            wc.fail(self.qp.status(error), error.0.into());
+        }
+    }
+}

@@ -1,0 +1,208 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The create, modify and destroy verbs of a kernel consumer's RC, UD or GSI QP.
+
+use super::{
+    control::{ControlState, LiveQp},
+    cq::KernelCq,
+    create::{create_rc, DatagramQpArgs},
+    datapath::{QpDatapath, Sends},
+    gsi::{self, GsiRecovery},
+    shadow::WrFifo,
+    KernelVerbs,
+};
+use crate::{
+    common::nic::{qp_caps, Nic},
+    rnic::{adapter::Adapter, addresses::Addresses},
+};
+use gdma::doorbell::KernelDoorbells;
+use kernel::{prelude::*, sync::Arc};
+use mana_hw::{
+    command::queue::QpInitHandles,
+    id::{PdHandle, Psn},
+    key::MemoryKey,
+    queues::{datagram::DatagramQueue, ReceiveQueue, SendQueue, WorkQueues},
+};
+use rdma::{
+    datapath::wr::Receives,
+    event::QpEvents,
+    port::Mtu,
+    restrack::DriverAttrs,
+    verbs::qp::{Attributes, Capacity, KernelAttr, Modify, QpType, State},
+};
+
+/// The arguments of a kernel consumer's `create_qp`.
+pub(crate) struct KernelQpAttr<'a> {
+    pub(crate) nic: &'a Nic,
+    pub(crate) adapter: &'a Adapter,
+    pub(crate) kverbs: &'a KernelVerbs,
+    pub(crate) qp_type: QpType,
+    pub(crate) pd: PdHandle,
+    pub(crate) send_cq: &'a KernelCq,
+    pub(crate) receive_cq: &'a KernelCq,
+    pub(crate) capacity: Capacity,
+    pub(crate) signal_all: bool,
+    pub(crate) port: u32,
+    pub(crate) events: QpEvents,
+}
+
+impl KernelQpAttr<'_> {
+    pub(super) fn handles(&self) -> QpInitHandles {
+        QpInitHandles {
+            adapter: self.adapter.handle(),
+            pd: self.pd,
+            send_cq: self.send_cq.handle(),
+            receive_cq: self.receive_cq.handle(),
+        }
+    }
+}
+
+pub(crate) struct KernelQp {
+    datapath: Arc<QpDatapath>,
+}
+
+impl KernelQp {
+    pub(crate) fn new(attr: &KernelQpAttr<'_>, kernel: KernelAttr) -> Result<Self> {
+        let (is_rc, is_gsi) = (attr.qp_type == QpType::Rc, attr.qp_type == QpType::Gsi);
+        let caps = if is_gsi {
+            gsi::caps(&attr.nic.limits, attr.capacity)
+        } else {
+            qp_caps(&attr.nic.limits, &attr.capacity)
+        }?;
+        let dma_key = MemoryKey(kernel.local_dma_lkey);
+        let doorbells = KernelDoorbells::new(&attr.nic.gdma)?;
+        let receives = WrFifo::new(kernel.receive, caps.max_recv_wr)?;
+        let (firmware, send, receive_ring, gsi) = if is_rc {
+            let (firmware, queue, ring) = create_rc(attr, caps, doorbells.page(), kernel.send)?;
+            (firmware, SendQueue::Connected(queue), ring, None)
+        } else {
+            let args = DatagramQpArgs::new(attr, caps, doorbells.page())?;
+            let sends = WrFifo::new(kernel.send, caps.max_send_wr)?;
+            let (firmware, [send_ring, ring]) = args.create()?;
+            let queue = DatagramQueue::new(send_ring, sends, caps.max_send_sge, dma_key, is_gsi);
+            let gsi = is_gsi.then(|| GsiRecovery::new(attr, args)).transpose()?;
+            (firmware, SendQueue::Datagram(queue), ring, gsi)
+        };
+
+        let receive = ReceiveQueue::new(receive_ring, receives, caps.max_recv_sge, is_rc);
+        let queues = WorkQueues::new(doorbells, send, receive);
+        let number = if is_gsi { gsi::QPN } else { firmware.number() };
+        let datapath = QpDatapath::new(attr, number, dma_key, queues)?;
+        firmware.entry.set_handler(datapath.clone());
+        let qp = LiveQp {
+            datapath: datapath.clone(),
+            firmware: Some(firmware),
+            is_stopped: false,
+            events: attr.events.clone(),
+            kernel_qps: attr.kverbs.qps.clone(),
+        };
+        *datapath.control.state.lock() = Some(ControlState { qp, gsi });
+        // From here on the drop of `this` unwinds.
+        let this = Self { datapath };
+        QpDatapath::add_to_cqs(&this.datapath)?;
+        attr.kverbs.qps.add(&this.datapath, is_gsi)?;
+        Ok(this)
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        self.datapath.number
+    }
+
+    /// Returns whether the QP has had an error since its last reset.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.datapath.has_fault() || self.datapath.is_flushing()
+    }
+
+    /// Carries out `request`, which takes the QP from the `current` attributes to the `new` ones.
+    ///
+    /// A datagram QP has no path MTU. It uses the MTU that `port_mtu` returns.
+    pub(crate) fn modify(
+        &self,
+        nic: &Nic,
+        request: &Modify,
+        current: &Attributes,
+        new: &Attributes,
+        port_mtu: impl FnOnce() -> Option<Mtu>,
+    ) -> Result {
+        let mut state = self.datapath.control.state.lock();
+        let ControlState { qp, gsi } = (*state).as_mut().ok_or(EIO)?;
+        if request.state == Some(State::Error) {
+            return qp.force_error();
+        }
+        let command = qp.firmware()?.modify_command(nic, current, request)?;
+        if request.state == Some(State::Reset) {
+            // A doorbell that came after the device's reset would point into an empty ring.
+            self.datapath.queues.lock().close();
+            qp.send(&command)?;
+            qp.is_stopped = false;
+            self.datapath.reset();
+            return Ok(());
+        }
+        qp.send(&command)?;
+        if let Some(gsi) = gsi {
+            gsi.record(new.state, command);
+        }
+
+        let mtu = new.path_mtu.or_else(port_mtu);
+        let mut queues = self.datapath.queues.lock();
+        if new.state != State::Reset {
+            queues.start_receiving();
+        }
+        queues.set_qkey(new.qkey);
+        if let Some((psn, mtu)) = request.sq_psn.zip(mtu) {
+            queues.start_sending(Psn(psn), mtu.bytes());
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_send(&self, list: &mut Sends<'_>) -> Result {
+        self.datapath.post_send(list)
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_recv(&self, list: &mut Receives<'_>) -> Result {
+        self.datapath.post_recv(list)
+    }
+
+    /// Posts to a GSI QP. A datagram's source must be one of `addresses`.
+    #[inline(always)]
+    pub(crate) fn post_gsi_send(&self, list: &mut Sends<'_>, addresses: &Addresses) -> Result {
+        gsi::post_send(&self.datapath, list, addresses)
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_gsi_recv(&self, list: &mut Receives<'_>) -> Result {
+        gsi::post_recv(&self.datapath, list)
+    }
+
+    pub(crate) fn describe(&self, attrs: &mut DriverAttrs) -> Result {
+        if let Some(ControlState { qp, .. }) = &*self.datapath.control.state.lock() {
+            qp.firmware.iter().try_for_each(|qp| qp.describe(attrs))?;
+        }
+        self.datapath.describe(attrs)
+    }
+}
+
+impl Drop for KernelQp {
+    fn drop(&mut self) {
+        let datapath = &self.datapath;
+        datapath.control.disable();
+        let Some(ControlState { qp, gsi: _gsi }) = datapath.control.state.lock().take() else {
+            return;
+        };
+        // After a reset the device writes no more CQEs for the QP, so all of them can be discarded.
+        // That matters only while firmware can give the queue ids to another QP.
+        let is_reset = datapath.queues.lock().is_reset();
+        if !is_reset {
+            datapath.queues.lock().close();
+            if !qp.kernel_qps.is_removing() {
+                // An error is logged. The destroy that follows decides whether the memory is freed.
+                let _ = qp.move_to(State::Reset);
+            }
+            datapath.reset();
+        }
+        datapath.remove_from_cqs();
+        qp.kernel_qps.remove(datapath);
+    }
+}

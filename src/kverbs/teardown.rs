@@ -1,0 +1,200 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Stopping all kernel QPs before the device is unregistered.
+//!
+//! Otherwise a consumer would wait for completions that a removed device never delivers.
+
+use super::datapath::QpDatapath;
+use kernel::{
+    auxiliary,
+    device::{Bound, Device},
+    devres,
+    prelude::*,
+    rbtree::{RBTree, RBTreeNode},
+    sync::{aref::ARef, new_mutex, Arc, Mutex},
+    time::{delay::fsleep, Delta, Instant, Monotonic},
+};
+
+/// The GSI QPs stay up for disconnect requests, until no kernel QP was destroyed for this long.
+const DISCONNECT_GRACE: Delta = Delta::from_millis(500);
+
+/// The kernel crate has no timed wait that ignores signals, so removal polls.
+const POLL_INTERVAL: Delta = Delta::from_millis(10);
+
+/// The module that allocates the NVMe host's PD.
+const NVME_HOST: &CStr = c"nvme_rdma";
+
+type List = RBTree<usize, Arc<QpDatapath>>;
+
+#[derive(Default)]
+struct Lists {
+    gsi: List,
+    others: List,
+    /// How many QPs have been destroyed, modulo 2^32.
+    destroyed: u32,
+    nvme_host_pds: u32,
+    is_removing: bool,
+}
+
+impl Lists {
+    /// Refuses a new PD or QP once removal has begun.
+    ///
+    /// The NVMe host must fail at the first step of a reconnect. At a later step it deadlocks with
+    /// the removal in rdma_cm. The error is `ENETDOWN`, because the NFS client retries after that.
+    /// After `ENODEV` it would fail its I/O.
+    fn admit(&self) -> Result {
+        (!self.is_removing).then_some(()).ok_or(ENETDOWN)
+    }
+}
+
+/// The kernel QPs of an adapter.
+#[pin_data]
+pub(crate) struct KernelQps {
+    #[pin]
+    lists: Mutex<Lists>,
+}
+
+/// Marks a PD of the NVMe host. Removal waits until the PD is freed.
+pub(crate) struct NvmeHostPd(Arc<KernelQps>);
+
+impl Drop for NvmeHostPd {
+    fn drop(&mut self) {
+        self.0.lists.lock().nvme_host_pds -= 1;
+    }
+}
+
+impl KernelQps {
+    pub(super) fn new() -> Result<Arc<Self>> {
+        let this = pin_init!(Self {
+            lists <- new_mutex!(Lists::default()),
+        });
+        Arc::pin_init(this, GFP_KERNEL)
+    }
+
+    /// Lets the kernel module `consumer` have a PD, unless removal has begun.
+    pub(crate) fn admit_pd(self: &Arc<Self>, consumer: &CStr) -> Result<Option<NvmeHostPd>> {
+        let mut lists = self.lists.lock();
+        lists.admit()?;
+        Ok((consumer == NVME_HOST).then(|| {
+            lists.nvme_host_pds += 1;
+            NvmeHostPd(self.clone())
+        }))
+    }
+
+    pub(super) fn is_removing(&self) -> bool {
+        self.lists.lock().is_removing
+    }
+
+    pub(super) fn add(&self, qp: &Arc<QpDatapath>, is_gsi: bool) -> Result {
+        let node = RBTreeNode::new(qp.key(), qp.clone(), GFP_KERNEL)?;
+        let lists = &mut *self.lists.lock();
+        lists.admit()?;
+        let list = if is_gsi {
+            &mut lists.gsi
+        } else {
+            &mut lists.others
+        };
+        list.insert(node);
+        Ok(())
+    }
+
+    /// Undoes [`Self::add`], if that was done. The caller has a reference of its own to `qp`.
+    pub(super) fn remove(&self, qp: &QpDatapath) {
+        let mut lists = self.lists.lock();
+        lists.gsi.remove(&qp.key());
+        lists.others.remove(&qp.key());
+        lists.destroyed = lists.destroyed.wrapping_add(1);
+    }
+
+    /// Makes each GSI QP check that its sends complete. It is called after a command timed out.
+    pub(crate) fn check_gsi_progress(&self) {
+        for qp in self.lists.lock().gsi.values() {
+            qp.control.run_now();
+        }
+    }
+
+    /// Iterates over one list. The lock is released between QPs, so consumers can destroy theirs.
+    fn each(&self, list: fn(&Lists) -> &List) -> impl Iterator<Item = Arc<QpDatapath>> + '_ {
+        let mut from = 0;
+        core::iter::from_fn(move || {
+            let lists = self.lists.lock();
+            let qp = list(&lists).cursor_lower_bound(&from)?.current().1.clone();
+            from = qp.key() + 1;
+            Some(qp)
+        })
+    }
+
+    /// Stops every QP, and waits until the NVMe host has freed its PD. Returns whether it did so
+    /// within `timeout`.
+    ///
+    /// If nvme_rdma still has its PD when ib_core removes the device, it deletes all its
+    /// controllers and their disks. Otherwise it keeps them, and reconnects. It returns its pooled
+    /// CQs before it frees the PD, which ib_core relies on.
+    fn stop_all(&self, timeout: Delta) -> bool {
+        let start = Instant::<Monotonic>::now();
+        let in_time = || start.elapsed() < timeout;
+        let wait_while = |condition: &mut dyn FnMut(&Lists) -> bool| {
+            while condition(&self.lists.lock()) && in_time() {
+                fsleep(POLL_INTERVAL);
+            }
+        };
+        self.lists.lock().is_removing = true;
+
+        // A QP that the deadline leaves out is stopped when its consumer drains or destroys it.
+        let others = self.each(|lists| &lists.others);
+        for qp in others.take_while(|_| in_time()) {
+            qp.control.stop_for_removal();
+        }
+        let mut latest = (self.lists.lock().destroyed, Instant::<Monotonic>::now());
+        wait_while(&mut |lists| {
+            if lists.destroyed != latest.0 {
+                latest = (lists.destroyed, Instant::now());
+            }
+            !lists.others.is_empty() && latest.1.elapsed() < DISCONNECT_GRACE
+        });
+
+        // From here on every MAD fails. That ends each connect and disconnect in progress.
+        for qp in self.each(|lists| &lists.gsi) {
+            qp.control.stop_for_removal();
+        }
+        wait_while(&mut |lists| lists.nvme_host_pds != 0);
+        self.lists.lock().nvme_host_pds == 0
+    }
+}
+
+/// A devres resource that stops all kernel QPs when the driver is unbound.
+pub(crate) struct StopOnUnbind {
+    qps: Arc<KernelQps>,
+    timeout: Delta,
+    device: ARef<Device>,
+}
+
+impl StopOnUnbind {
+    /// Adds the resource to `owner`. Devres releases in reverse order, so the caller must have
+    /// registered the RDMA device already.
+    pub(crate) fn register(
+        owner: &auxiliary::Device<Bound>,
+        qps: Arc<KernelQps>,
+        timeout: Delta,
+    ) -> Result {
+        let owner: &Device<Bound> = owner.as_ref();
+        let this = Self {
+            qps,
+            timeout,
+            device: owner.into(),
+        };
+        devres::register(owner, this, GFP_KERNEL)
+    }
+}
+
+impl Drop for StopOnUnbind {
+    fn drop(&mut self) {
+        if !self.qps.stop_all(self.timeout) {
+            dev_warn!(
+                self.device,
+                "the NVMe host has not let go within removal_timeout ({} s), and will delete its controllers\n",
+                self.timeout.as_millis() / 1000
+            );
+        }
+    }
+}

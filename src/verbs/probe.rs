@@ -1,0 +1,102 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Binding to one of mana.ko's auxiliary devices.
+
+use super::device::{Mana, Roce};
+use crate::{
+    common::nic::Nic,
+    kverbs::{teardown::StopOnUnbind, KernelVerbs},
+    rnic::adapter::Adapter,
+};
+use gdma::Gdma;
+use kernel::{auxiliary, device::Bound, prelude::*, sync::Arc, time::Delta};
+use mana_hw::{
+    command::{
+        adapter::{QueryCapabilities, QueryResources},
+        Recipient,
+    },
+    limits::{Feature, Limits},
+};
+use rdma::device::{self, Config};
+
+/// The kind of an auxiliary device.
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    /// `mana.rdma`, which becomes the RoCE device `mana_N`.
+    Rdma,
+    /// `mana.eth`, which becomes the raw Ethernet device `manae_N`.
+    Ethernet,
+}
+
+/// Registers the verbs device of `owner`. Devres undoes all of it when the driver is unbound.
+pub(crate) fn probe(
+    owner: &auxiliary::Device<Bound>,
+    role: Role,
+    removal_timeout: Delta,
+) -> Result {
+    let gdma = Gdma::new(owner)?;
+    gdma.learn_echo(Recipient::Function);
+    match role {
+        Role::Rdma => probe_rdma(owner, gdma, removal_timeout),
+        Role::Ethernet => probe_ethernet(owner, gdma),
+    }
+}
+
+fn probe_rdma(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>, removal_timeout: Delta) -> Result {
+    gdma.learn_echo(Recipient::Rdma);
+    let limits = Limits::rdma(&gdma.call(&QueryCapabilities {})?, gdma.has_large_pages());
+    let has_ports = limits.has(Feature::MultiplePorts);
+    let config = Config {
+        name: c"mana",
+        guid: gdma.netdev(1).ok_or(ENODEV)?.guid(),
+        ports: if has_ports { gdma.ports() } else { 1 },
+        vectors: gdma.vectors(),
+        device_memory: true,
+    };
+    log_features(owner, &limits);
+
+    let nic = Nic::new(gdma, limits, config.ports)?;
+    let kverbs = KernelVerbs::new(&nic)?;
+    let (adapter, kernel_qps) = (Adapter::new(&nic)?, kverbs.qps.clone());
+    device::register(
+        owner,
+        config,
+        Mana::new(nic, Some(Roce { adapter, kverbs })),
+    )?;
+    StopOnUnbind::register(owner, kernel_qps, removal_timeout)
+}
+
+fn probe_ethernet(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>) -> Result {
+    let limits = Limits::ethernet(&gdma.call(&QueryResources {})?);
+    gdma.netdev(1).ok_or(ENODEV)?;
+    let config = Config {
+        name: c"manae",
+        // The RoCE device has the GUID of the MAC address, and two devices must not share one.
+        guid: [0; 8],
+        ports: gdma.ports(),
+        vectors: gdma.vectors(),
+        device_memory: false,
+    };
+    let nic = Nic::new(gdma, limits, config.ports)?;
+    device::register(owner, config, Mana::new(nic, None))
+}
+
+fn log_features(owner: &auxiliary::Device<Bound>, limits: &Limits) {
+    // mana-rdma-selftest reads this line.
+    dev_info!(owner, "firmware features {:#x}\n", limits.features());
+    if !limits.has_kernel_rc() {
+        dev_info!(
+            owner,
+            "no kernel RC QPs or fast registration: the firmware lacks extended WQEs or power-of-two send queues\n"
+        );
+    }
+    if let Some((name, value, least)) = limits.gsi_shortfall() {
+        dev_warn!(
+            owner,
+            "no rdma_cm: the firmware's {} is {}, and the GSI QP needs {}\n",
+            name,
+            value,
+            least
+        );
+    }
+}
