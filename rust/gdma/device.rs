@@ -178,7 +178,7 @@ impl Gdma {
     /// Returns whether `net_ratelimit()` allows another log message.
     ///
     /// Use this for messages that a remote peer can trigger.
-    pub fn may_log(&self) -> bool {
+    pub fn net_ratelimit(&self) -> bool {
         // SAFETY: `net_ratelimit` has no preconditions.
         unsafe { bindings::net_ratelimit() != 0 }
     }

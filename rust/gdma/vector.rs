@@ -45,7 +45,7 @@ pub trait CqHandler: Send + 'static {
     /// Checks whether the CQ has lost an event, and returns when to check again.
     ///
     /// `throttled` says whether the EQ has had a throttle event since the last sweep.
-    fn sweep(&mut self, throttled: bool) -> Recheck;
+    fn check_lost_event(&mut self, throttled: bool) -> Recheck;
 }
 
 /// The CQ table's callback for a CQ on a vector.
@@ -57,9 +57,11 @@ pub struct VectorCallback {
 }
 
 impl VectorCallback {
-    fn sweep(&mut self, throttled: bool) -> Recheck {
+    fn check_lost_event(&mut self, throttled: bool) -> Recheck {
         let handler = self.handler.as_mut();
-        handler.map_or(Recheck::Never, |handler| handler.sweep(throttled))
+        handler.map_or(Recheck::Never, |handler| {
+            handler.check_lost_event(throttled)
+        })
     }
 }
 
@@ -127,7 +129,7 @@ impl WorkHandler for VectorInner {
         self.total.add(new, Relaxed);
 
         let cqs = attached.cqs.values();
-        let rechecks = cqs.filter_map(|cq| cq.with_handler(|cq| cq.sweep(new != 0)));
+        let rechecks = cqs.filter_map(|cq| cq.with_handler(|cq| cq.check_lost_event(new != 0)));
         attached.delay = match rechecks.max()? {
             // Until mana.ko rings the EQ's doorbell, one throttle event may also stand for later
             // completions. This sweep may have run before that doorbell, so sweep again.

@@ -11,8 +11,8 @@ use kernel::{
     time::{Instant, Monotonic},
 };
 use mana_hw::{
-    completion::Newest,
-    wakeup::{Recheck, Wakeups},
+    completion::CqeSnapshot,
+    wakeup::{EventRecovery, Recheck},
 };
 use rdma::{
     event::CqEvents,
@@ -29,8 +29,8 @@ struct ChannelCq {
 }
 
 impl ChannelCq {
-    fn newest(&self) -> Newest {
-        Newest::find(self.entries, |offset| {
+    fn newest(&self) -> CqeSnapshot {
+        CqeSnapshot::find(self.entries, |offset| {
             self.ring.read(offset as usize).unwrap_or_default()
         })
     }
@@ -62,7 +62,7 @@ impl UserCqEvents {
     pub(crate) fn handler(&self) -> Result<Option<KBox<dyn CqHandler>>> {
         let Some(cq) = &self.0 else { return Ok(None) };
         let handler = UserCqHandler {
-            wakeups: Wakeups::new(cq.newest()),
+            wakeups: EventRecovery::new(cq.newest()),
             cq: cq.clone(),
         };
         Ok(Some(KBox::new(handler, GFP_KERNEL)?))
@@ -71,7 +71,7 @@ impl UserCqEvents {
 
 struct UserCqHandler {
     cq: Arc<ChannelCq>,
-    wakeups: Wakeups,
+    wakeups: EventRecovery,
 }
 
 impl CqHandler for UserCqHandler {
@@ -81,7 +81,7 @@ impl CqHandler for UserCqHandler {
         self.cq.events.completion();
     }
 
-    fn sweep(&mut self, throttled: bool) -> Recheck {
+    fn check_lost_event(&mut self, throttled: bool) -> Recheck {
         let cq = &self.cq;
         let (is_due, recheck) = self.wakeups.check(|| cq.newest(), throttled, cq.now_ms());
         if is_due {

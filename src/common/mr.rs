@@ -112,7 +112,7 @@ impl Mr {
         Ok(Sge {
             address: buffer.address(0),
             key: dma_key,
-            length: mapping.describe(buffer).ok_or(EINVAL)?,
+            length: mapping.write_descriptor(buffer).ok_or(EINVAL)?,
         })
     }
 }

@@ -88,5 +88,5 @@ pub(crate) fn qp_caps(limits: &Limits, capacity: &Capacity) -> Result<QpCaps> {
         max_send_sge: capacity.max_send_sge,
         max_recv_sge: capacity.max_recv_sge,
     };
-    limits.admit(&caps).then_some(caps).ok_or(EINVAL)
+    limits.allows(&caps).then_some(caps).ok_or(EINVAL)
 }

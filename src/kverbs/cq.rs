@@ -164,7 +164,7 @@ impl CqHandler for CqDatapath {
     }
 
     /// Makes up for a completion event that the device may have replaced with a throttle event.
-    fn sweep(&mut self, _throttled: bool) -> Recheck {
+    fn check_lost_event(&mut self, _throttled: bool) -> Recheck {
         let state = self.0.state.lock();
         if !state.is_arm_delayed {
             self.0.notify_or_arm(state);
@@ -226,7 +226,7 @@ impl CqDatapath {
                 budget -= 1;
             }
         }
-        state.ring.keep_pace(&state.doorbells);
+        state.ring.update_consumer_index(&state.doorbells);
         state.moderation.polled(room.wrapping_sub(out.room()));
     }
 

@@ -221,7 +221,7 @@ impl QpDatapath {
     ) -> Result {
         let to = wr.destination()?;
         let to = Destination {
-            route: to.ah.vector.address(),
+            address_vector: to.ah.vector.address(),
             qp: to.qp,
             qkey: to.qkey,
         };

@@ -164,7 +164,7 @@ impl GsiRecovery {
         let (gdma, port) = (&qp.datapath.gdma, self.port);
         let cause = qp.datapath.queues.lock().pause_cause();
         match cause {
-            _ if !gdma.may_log() => {}
+            _ if !gdma.net_ratelimit() => {}
             Some(error) => dev_warn!(
                 gdma.parent(),
                 "port {}: restarting the GSI QP after vendor error {:#x}\n",
@@ -247,7 +247,7 @@ pub(super) fn post_send(qp: &QpDatapath, list: &mut Sends<'_>, addresses: &Addre
         if addresses.contains(&wr.destination()?.ah.source) {
             return qp.post_datagram(queue, id, wr);
         }
-        if qp.gdma.may_log() {
+        if qp.gdma.net_ratelimit() {
             dev_warn!(
                 qp.gdma.parent(),
                 "refusing a datagram of the GSI QP: its source address was deleted\n"

@@ -124,7 +124,7 @@ impl cq::Operations<Mana> for Cq {
         Ok(())
     }
 
-    /// The device cannot arm for solicited completions only. An event for any completion will do.
+    /// No source shows how to arm for solicited completions only. An event for any one is allowed.
     fn req_notify(&self, _: Notify) -> Result<bool> {
         Ok(self.as_kernel().ok_or(EINVAL)?.datapath.arm())
     }

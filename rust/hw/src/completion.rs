@@ -56,7 +56,7 @@ pub(crate) enum Origin {
 }
 
 /// CQE types. The comments give their names in rdma-core's `providers/mana/gdma.h`.
-pub(crate) mod kind {
+pub(crate) mod cqe_type {
     /// `CQE_TYPE_UD_SEND`: a UD send or receive has completed.
     pub(crate) const DATAGRAM: u8 = 1;
     /// `CQE_TYPE_UD_SEND_IMM`.
@@ -182,14 +182,14 @@ fn prefix_length(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
 ///
 /// Two snapshots of a ring differ if the device wrote a CQE between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Newest {
+pub struct CqeSnapshot {
     /// The device's producer index, modulo eight laps.
     producer: u32,
     /// The CQE's contents. They distinguish two producer indices that are eight laps apart.
     words: [u64; 3],
 }
 
-impl Newest {
+impl CqeSnapshot {
     /// Finds the newest CQE in a ring of `entries` CQEs, by a binary search on the owner bits.
     ///
     /// `read` returns the CQE at a byte offset.
@@ -260,10 +260,11 @@ impl<M: Memory> CompletionRing<M> {
     /// The driver may report its consumer index as rarely as once in four laps. The device
     /// therefore cannot detect an overrun, and goes on writing CQEs.
     pub fn skip_to_producer(&mut self, doorbells: &impl Doorbells) {
-        let producer = Newest::find(self.entries(), |offset| self.memory.read(offset)).producer;
+        let producer =
+            CqeSnapshot::find(self.entries(), |offset| self.memory.read(offset)).producer;
         let unread = producer.wrapping_sub(self.head) & (self.entries() * LAPS - 1);
         (self.head, self.overrun) = (self.head.wrapping_add(unread), false);
-        self.keep_pace(doorbells);
+        self.update_consumer_index(doorbells);
     }
 
     /// Returns the number of unread CQEs.
@@ -328,7 +329,7 @@ impl<M: Memory> CompletionRing<M> {
     /// Doorbells carry the index modulo eight laps, and the device's copy must stay within half of
     /// that range. The caller must call this at least once for each lap that it consumes.
     #[inline]
-    pub fn keep_pace(&mut self, doorbells: &impl Doorbells) {
+    pub fn update_consumer_index(&mut self, doorbells: &impl Doorbells) {
         if self.consumed_since_doorbell() >= (LAPS / 2 - 1).wrapping_shl(self.order) as i32 {
             // Report the index of a consumed CQE. A later arm at `head` then has a new index, which
             // the device requires.
@@ -365,6 +366,6 @@ impl<M: Memory> CompletionRing<M> {
             }
         }
         self.head = self.head.wrapping_add(gap);
-        self.keep_pace(doorbells);
+        self.update_consumer_index(doorbells);
     }
 }

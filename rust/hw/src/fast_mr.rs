@@ -38,7 +38,7 @@ impl Mapping {
     ///
     /// Returns `None` if there are too many pages, or if the device does not support the page size.
     #[inline]
-    pub fn describe(&self, buffer: &impl Memory) -> Option<u32> {
+    pub fn write_descriptor(&self, buffer: &impl Memory) -> Option<u32> {
         // The fields of the descriptor's control word.
         const PAGE_ORDER_SHIFT: u32 = 8;
         const ACCESS_SHIFT: u32 = 16;

@@ -173,7 +173,7 @@ impl Limits {
     }
 
     /// Returns whether the queue depths and SGE counts in `caps` are within the limits.
-    pub fn admit(&self, caps: &QpCaps) -> bool {
+    pub fn allows(&self, caps: &QpCaps) -> bool {
         caps.max_send_wr.max(caps.max_recv_wr) <= self.max_qp_wr
             && caps.max_send_sge <= self.max_send_sge
             && caps.max_recv_sge <= self.max_recv_sge
@@ -190,7 +190,7 @@ impl Limits {
     ///
     /// The sizes are in bytes, and in the order of the create command's DMA regions.
     pub fn connected_rings(&self, caps: &QpCaps) -> Option<[u32; 5]> {
-        self.admit(caps).then(|| {
+        self.allows(caps).then(|| {
             let read_sges = caps.max_send_sge.min(self.max_recv_sge);
             [
                 caps.max_send_wr * wqe::extended_size(caps.max_send_sge),
@@ -206,7 +206,7 @@ impl Limits {
     /// Returns the SQ and RQ sizes of a kernel UD or GSI QP, or `None` if `caps` exceeds the
     /// limits.
     pub fn datagram_rings(&self, caps: &QpCaps) -> Option<[u32; 2]> {
-        self.admit(caps).then(|| {
+        self.allows(caps).then(|| {
             [
                 caps.max_send_wr * wqe::datagram_size(caps.max_send_sge),
                 caps.max_recv_wr * wqe::receive_size(caps.max_recv_sge),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The work queues of a kernel QP: requests go in, and completions come out in posting order.
+//! The work queues of a kernel QP. They turn work requests into WQEs, and CQEs into completions.
 
 pub mod connected;
 pub mod datagram;
@@ -12,7 +12,7 @@ pub use receive::ReceiveQueue;
 pub use shadow::{Fifo, ShadowQueue, ShadowWqe};
 
 use crate::{
-    completion::{kind, CompletionRing, Cqe, Origin},
+    completion::{cqe_type, CompletionRing, Cqe, Origin},
     id::{Psn, QueueGroup},
     ring::{Doorbells, Memory},
     status::VendorError,
@@ -21,7 +21,7 @@ use crate::{
 use connected::ConnectedQueue;
 use datagram::DatagramQueue;
 
-/// What the queues need from their surroundings.
+/// The types that the kernel, or a host test, provides to the work queues.
 pub trait Host {
     /// The memory of a ring.
     type Memory: Memory;
@@ -34,16 +34,16 @@ pub trait Host {
 /// The id of a work request that is being posted to the queues of `H`.
 pub type NewId<'a, H> = <<H as Host>::Fifo as Fifo>::NewId<'a>;
 
-/// Why a request was not posted.
+/// The reason why a work request was not posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PostError {
-    /// The queue holds as many requests as it was made for.
+    /// The queue is full.
     Full,
-    /// The queue cannot take this request, or none in its present state.
+    /// The request is invalid, or the QP's state allows no requests.
     Invalid,
 }
 
-/// What a completed request did, numbered as in the verbs.
+/// The opcode of a work completion, with the values of `enum ib_wc_opcode`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the variants are those of the verbs")]
 pub enum Opcode {
@@ -57,14 +57,14 @@ pub enum Opcode {
     ReceiveWrite = 129,
 }
 
-/// The options of a send.
+/// The flags of a send.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SendFlags {
-    /// Wait for earlier requests to finish.
+    /// `IB_SEND_FENCE`
     pub fence: bool,
-    /// Complete even on success.
+    /// `IB_SEND_SIGNALED`
     pub signalled: bool,
-    /// Ask the receiver for an event.
+    /// `IB_SEND_SOLICITED`
     pub solicited: bool,
 }
 
@@ -75,67 +75,67 @@ impl SendFlags {
     }
 }
 
-/// The word that came with a message.
+/// The `ex` field of a work completion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Extra {
-    /// There was none.
+    /// The message had neither.
     None,
-    /// Immediate data, in host order.
+    /// Immediate data, in host byte order.
     Immediate(u32),
-    /// The key that the sender invalidated.
+    /// The R_Key that the sender invalidated.
     Invalidated(u32),
 }
 
-/// The outcome of one request.
+/// A work completion, without its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Completion {
-    /// What it did.
+    /// The opcode.
     pub opcode: Opcode,
-    /// Why it failed, if it did.
+    /// The vendor error of a failed request.
     pub error: Option<VendorError>,
     /// The length of the message.
     pub length: u32,
-    /// What came with a received message.
+    /// The immediate data or invalidated key of a received message.
     pub extra: Extra,
     /// The QP that sent a received datagram.
     pub source: Option<u32>,
 }
 
-/// Takes completions.
+/// The destination of work completions: in the kernel, the consumer's array.
 pub trait Sink<F: Fifo> {
-    /// Whether it takes one more.
+    /// Returns whether one more completion fits.
     fn has_room(&self) -> bool;
 
-    /// Takes one. There is room.
+    /// Adds a completion. The caller has checked that it fits.
     fn push(&mut self, id: F::Id<'_>, completion: Completion);
 }
 
-/// Which of a QP's queues complete on a given CQ.
+/// The work queues of a QP that complete on a given CQ.
 #[derive(Clone, Copy, Debug)]
 pub struct Sides {
-    /// The send queues do.
+    /// The send side.
     pub send: bool,
-    /// The receive queue does.
+    /// The receive queue.
     pub receive: bool,
 }
 
 /// The send side of a QP.
 pub enum SendQueue<H: Host> {
-    /// Of a UD or GSI QP.
+    /// That of a UD or GSI QP.
     Datagram(DatagramQueue<H>),
-    /// Of an RC QP.
+    /// That of an RC QP.
     Connected(ConnectedQueue<H>),
 }
 
-/// Where sends go in a QP's present state.
+/// The destination of sends in a QP's current state.
 pub enum Sender<'a, H: Host> {
-    /// To the device.
+    /// The send queue of a UD or GSI QP.
     Datagram(&'a mut DatagramQueue<H>),
-    /// To the device.
+    /// The send side of an RC QP.
     Connected(&'a mut ConnectedQueue<H>),
-    /// Straight to their flush; see [`ShadowQueue::post_flushed`].
+    /// The shadow queue of a failed QP. See [`ShadowQueue::post_flushed`].
     Flushing(&'a mut ShadowQueue<H::Fifo>),
-    /// Nowhere yet.
+    /// None: the QP is not ready to send.
     Closed,
 }
 
@@ -146,18 +146,18 @@ enum State {
     Sending,
     /// A GSI QP waits for a new firmware QP. It takes requests, and rings no doorbell.
     Paused(Option<VendorError>),
-    /// The device is being reset, or refused to be.
+    /// A move to RESET is under way, or firmware has refused it.
     Closing,
-    /// The device has stopped, and the driver flushes what is left.
+    /// The device has stopped the QP, and the driver flushes its work requests.
     Failed,
 }
 
-/// What became of a CQE.
+/// How far a CQE was processed.
 enum Used {
-    /// It completes more requests than there was room for.
+    /// The CQE completes more requests than the sink had room for.
     Partly,
     Fully,
-    /// It is used up, and reported that the QP has stopped.
+    /// The CQE is consumed, and reported that the QP has stopped.
     ForError,
 }
 
@@ -175,9 +175,9 @@ impl Used {
 /// The producer and consumer indices of both sides, modulo 2^32.
 #[derive(Clone, Copy, Debug)]
 pub struct Positions {
-    /// Sends that were posted, and that were retired.
+    /// The numbers of sends that were posted, and that were retired.
     pub send: (u32, u32),
-    /// Receives that were posted, and that were retired.
+    /// The numbers of receives that were posted, and that were retired.
     pub receive: (u32, u32),
 }
 
@@ -191,7 +191,7 @@ pub struct WorkQueues<H: Host> {
 }
 
 impl<H: Host> WorkQueues<H> {
-    /// The queues of a QP in the reset state.
+    /// Creates the queues of a QP in the RESET state.
     pub fn new(doorbells: H::Doorbells, send: SendQueue<H>, receive: ReceiveQueue<H>) -> Self {
         let send_id = match &send {
             SendQueue::Datagram(queue) => queue.ring.id,
@@ -206,12 +206,12 @@ impl<H: Host> WorkQueues<H> {
         }
     }
 
-    /// The names under which the QP's CQEs arrive.
+    /// Returns the queue groups that the QP's CQEs name.
     pub fn groups(&self) -> [QueueGroup; 2] {
         self.groups
     }
 
-    /// Where the queues stand.
+    /// Returns the indices of the shadow queues.
     pub fn positions(&self) -> Positions {
         Positions {
             send: match &self.send {
@@ -222,7 +222,7 @@ impl<H: Host> WorkQueues<H> {
         }
     }
 
-    /// Forgets all requests, as the device has done.
+    /// Drops all work requests. The device must have reset the QP.
     pub fn reset(&mut self) {
         self.state = State::Reset;
         self.receive.reset();
@@ -232,26 +232,26 @@ impl<H: Host> WorkQueues<H> {
         }
     }
 
-    /// Takes no more requests and rings no more doorbells, ahead of a reset.
+    /// Refuses all further posts, so that no doorbell follows a move to RESET.
     pub fn close(&mut self) {
         if !matches!(self.state, State::Reset | State::Failed) {
             self.state = State::Closing;
         }
     }
 
-    /// Whether nothing can have been posted since the last reset.
+    /// Returns whether the QP is in RESET, and so has no work requests.
     pub fn is_reset(&self) -> bool {
         self.state == State::Reset
     }
 
-    /// Starts to take receives.
+    /// Allows receives to be posted.
     pub fn start_receiving(&mut self) {
         if self.state == State::Reset {
             self.state = State::Receiving;
         }
     }
 
-    /// Starts to take sends, in packets of `mtu` bytes, which is a power of two.
+    /// Allows sends to be posted. `mtu` is in bytes, and is a power of two.
     pub fn start_sending(&mut self, psn: Psn, mtu: u32) {
         if self.state == State::Receiving {
             self.state = State::Sending;
@@ -269,18 +269,18 @@ impl<H: Host> WorkQueues<H> {
         }
     }
 
-    /// Notes that the device has stopped. From now on requests complete through [`Self::flush`].
+    /// Records that the device has stopped the QP. From now on [`Self::flush`] completes requests.
     pub fn fail(&mut self) {
         self.state = State::Failed;
     }
 
-    /// Whether the device has stopped.
+    /// Returns whether the device has stopped the QP.
     #[inline]
     pub fn has_failed(&self) -> bool {
         self.state == State::Failed
     }
 
-    /// Where to post sends. [`Self::ring_send_doorbells`] ends the list.
+    /// Returns where to post sends. [`Self::ring_send_doorbells`] must follow the last one.
     #[inline(always)]
     pub fn sender(&mut self) -> Sender<'_, H> {
         match (self.state, &mut self.send) {
@@ -293,16 +293,20 @@ impl<H: Host> WorkQueues<H> {
         }
     }
 
-    /// Tells the device of new sends.
+    /// Rings the doorbell of each send ring that has new WQEs.
     #[inline(always)]
     pub fn ring_send_doorbells(&mut self) {
         match &mut self.send {
-            SendQueue::Datagram(queue) => queue.announce(&self.doorbells),
-            SendQueue::Connected(queue) => queue.announce(&self.doorbells),
+            SendQueue::Datagram(queue) => queue.ring_doorbell(&self.doorbells),
+            SendQueue::Connected(queue) => queue.ring_doorbell(&self.doorbells),
         }
     }
 
-    /// Posts a receive. [`Self::ring_receive_doorbell`] ends the list.
+    /// Posts a receive. [`Self::ring_receive_doorbell`] must follow the last one.
+    ///
+    /// # Errors
+    ///
+    /// [`PostError::Invalid`] for too many SGEs or a QP in RESET, and [`PostError::Full`].
     #[inline(always)]
     pub fn post_receive(&mut self, id: NewId<'_, H>, sges: impl Sges) -> Result<(), PostError> {
         match self.state {
@@ -314,18 +318,19 @@ impl<H: Host> WorkQueues<H> {
         }
     }
 
-    /// Tells the device of new receives.
+    /// Rings the receive queue's doorbell, if it has new WQEs.
     #[inline(always)]
     pub fn ring_receive_doorbell(&mut self) {
-        self.receive.announce(&self.doorbells);
+        self.receive.ring_doorbell(&self.doorbells);
     }
 
-    /// Turns `first`, the next entry of `ring`, and those after it into completions, for as long
-    /// as they are this QP's, `sink` has room and `budget` entries are not used up.
+    /// Turns CQEs into work completions, starting with `first`, the next CQE of `ring`.
     ///
-    /// Returns whether one was an error, after which the QP needs [`Self::flush`] on both sides.
-    /// A GSI QP is then paused, and any other has failed.
-    /// An entry that fits no outstanding request is dropped.
+    /// It stops at another QP's CQE, when `sink` is full, or when `budget` CQEs are used up. A CQE
+    /// that matches no outstanding request is dropped.
+    ///
+    /// Returns whether it met an error CQE. A GSI QP is then paused, and any other QP has failed.
+    /// Both sides then need [`Self::flush`].
     #[inline(always)]
     pub fn poll(
         &mut self,
@@ -338,12 +343,12 @@ impl<H: Host> WorkQueues<H> {
         let mut cqe = first;
         loop {
             *budget = budget.wrapping_sub(1);
-            if cqe.kind() == kind::ERROR {
+            if cqe.kind() == cqe_type::ERROR {
                 ring.advance();
                 self.record_error(cqe);
                 return true;
             }
-            // An entry can complete more requests than there is room for. It then stays in the
+            // A CQE can complete more requests than there is room for. It then stays in the
             // ring, and the next poll reads it again.
             match self.complete(&cqe, sides, sink) {
                 Used::Partly => return false,
@@ -367,7 +372,7 @@ impl<H: Host> WorkQueues<H> {
     fn complete(&mut self, cqe: &Cqe, sides: Sides, sink: &mut impl Sink<H::Fifo>) -> Used {
         match &mut self.send {
             SendQueue::Datagram(queue) if cqe.is_from_send_queue() => {
-                if sides.send && cqe.kind() == kind::DATAGRAM {
+                if sides.send && cqe.kind() == cqe_type::DATAGRAM {
                     if queue.is_gsi {
                         return self.complete_gsi_send(*cqe, sink);
                     }
@@ -375,7 +380,7 @@ impl<H: Host> WorkQueues<H> {
                 }
             }
             SendQueue::Datagram(_) if sides.receive => self.receive.complete_datagram(cqe, sink),
-            SendQueue::Connected(queue) if sides.send && cqe.kind() == kind::ACKNOWLEDGED => {
+            SendQueue::Connected(queue) if sides.send && cqe.kind() == cqe_type::ACKNOWLEDGED => {
                 if let Some(psn) = cqe.acknowledged() {
                     queue.acknowledge(psn);
                 }
@@ -386,7 +391,7 @@ impl<H: Host> WorkQueues<H> {
                     queue.arm(&self.doorbells);
                 }
             }
-            SendQueue::Connected(queue) if sides.send && cqe.kind() == kind::MEMORY_MANAGED => {
+            SendQueue::Connected(queue) if sides.send && cqe.kind() == cqe_type::MEMORY_MANAGED => {
                 queue.confirm_managed(cqe.number());
                 return Used::given_room(queue.retire(sink));
             }
@@ -417,10 +422,10 @@ impl<H: Host> WorkQueues<H> {
         self.fail();
     }
 
-    /// Completes what is left on `sides` of a failed QP, or the dropped sends of a GSI QP. Returns
-    /// whether that is all done.
+    /// Flushes `sides` of a failed QP, or completes the dropped sends of a GSI QP. Returns whether
+    /// nothing is left.
     ///
-    /// The CQ must hold no entries from before the failure, or their requests are flushed too.
+    /// The CQ must hold no CQEs from before the failure. Their requests would be flushed too.
     pub fn flush(&mut self, sides: Sides, sink: &mut impl Sink<H::Fifo>) -> bool {
         if !self.has_failed() {
             return match &mut self.send {

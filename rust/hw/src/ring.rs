@@ -36,7 +36,7 @@ pub enum Register {
     /// Tells the device about new WQEs on a receive queue.
     Receive = 0x400,
     /// Requests a CQE for when the peer has acknowledged a PSN.
-    Acknowledge = 0x408,
+    ArmPsn = 0x408,
     /// Reports a CQ's consumer index, and optionally arms the CQ.
     Completion = 0x800,
 }
@@ -66,7 +66,7 @@ pub struct WorkRing<M> {
     /// The producer offset: the number of bytes written since the last reset.
     pub(crate) head: u32,
     /// The value of `head` at the last doorbell.
-    announced: u32,
+    doorbell_head: u32,
 }
 
 impl<M> WorkRing<M> {
@@ -76,12 +76,12 @@ impl<M> WorkRing<M> {
             memory,
             id,
             head: 0,
-            announced: 0,
+            doorbell_head: 0,
         }
     }
 
     pub(crate) fn reset(&mut self) {
-        (self.head, self.announced) = (0, 0);
+        (self.head, self.doorbell_head) = (0, 0);
     }
 
     /// Copies the WQEs from byte offset `from` onwards to the start of `new`, and swaps the two
@@ -102,9 +102,14 @@ impl<M> WorkRing<M> {
 
     /// Rings the doorbell if WQEs were written since the last doorbell.
     #[inline]
-    pub(crate) fn announce(&mut self, doorbells: &impl Doorbells, register: Register, count: u8) {
-        if self.announced != self.head {
-            self.announced = self.head;
+    pub(crate) fn ring_doorbell(
+        &mut self,
+        doorbells: &impl Doorbells,
+        register: Register,
+        count: u8,
+    ) {
+        if self.doorbell_head != self.head {
+            self.doorbell_head = self.head;
             doorbells.ring(register, self.id.0, count, self.head);
         }
     }

@@ -11,7 +11,7 @@
 //! driver therefore polls the ring and raises an event for each new CQE itself. It stops when the
 //! device's own events show that the CQ is armed correctly again.
 
-use crate::completion::Newest;
+use crate::completion::CqeSnapshot;
 
 /// After this long without an event, the driver assumes that user space has read all queued events.
 const QUIET_MS: u64 = 100;
@@ -48,10 +48,10 @@ pub enum Recheck {
 }
 
 /// Decides which completion events the driver raises for one user CQ.
-pub struct Wakeups {
+pub struct EventRecovery {
     arm: Arm,
     /// The newest CQE at the time of the last event. `reported_ms` is that time.
-    reported: Newest,
+    reported: CqeSnapshot,
     reported_ms: u64,
     /// Whether an earlier check saw a CQE for which no event has been raised.
     is_overdue: bool,
@@ -59,9 +59,9 @@ pub struct Wakeups {
     unconfirmed: u32,
 }
 
-impl Wakeups {
+impl EventRecovery {
     /// Creates the state for a CQ that cannot have had an event yet.
-    pub fn new(ring: Newest) -> Self {
+    pub fn new(ring: CqeSnapshot) -> Self {
         Self {
             arm: Arm::Intact,
             reported: ring,
@@ -71,12 +71,12 @@ impl Wakeups {
         }
     }
 
-    fn report(&mut self, ring: Newest, now_ms: u64) {
+    fn report(&mut self, ring: CqeSnapshot, now_ms: u64) {
         (self.reported, self.reported_ms, self.is_overdue) = (ring, now_ms, false);
     }
 
     /// Records a completion event from the device. The caller then delivers the event.
-    pub fn device_event(&mut self, ring: Newest, now_ms: u64) {
+    pub fn device_event(&mut self, ring: CqeSnapshot, now_ms: u64) {
         self.report(ring, now_ms);
         self.unconfirmed = 0;
         self.arm = match self.arm {
@@ -91,7 +91,7 @@ impl Wakeups {
     /// `throttled` says whether the EQ has had a throttle event since the last check.
     pub fn check(
         &mut self,
-        ring: impl FnOnce() -> Newest,
+        ring: impl FnOnce() -> CqeSnapshot,
         throttled: bool,
         now_ms: u64,
     ) -> (bool, Recheck) {

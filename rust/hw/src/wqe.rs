@@ -44,6 +44,18 @@ pub(crate) mod oob {
     pub(crate) const SEQUENCE_SHIFT: u32 = 8;
 }
 
+/// The WQE types of an RC QP (`enum WQE_OPCODE_TYPES` in mana_ib). A UD send has type 0.
+pub(crate) mod wqe_type {
+    pub(crate) const RC_SEND: u32 = 2;
+    pub(crate) const RC_SEND_IMM: u32 = 3;
+    pub(crate) const RC_SEND_INV: u32 = 4;
+    pub(crate) const WRITE: u32 = 5;
+    pub(crate) const WRITE_IMM: u32 = 6;
+    pub(crate) const READ: u32 = 7;
+    pub(crate) const REG_MR: u32 = 10;
+    pub(crate) const LOCAL_INV: u32 = 12;
+}
+
 /// A scatter/gather element, as in `struct ib_sge`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sge {
@@ -124,14 +136,20 @@ impl<M: Memory> WorkRing<M> {
     }
 
     #[inline(always)]
-    pub(crate) fn put_datagram(&mut self, flags: u32, oob: [u32; 3], route: Sge, sges: impl Sges) {
+    pub(crate) fn put_datagram(
+        &mut self,
+        flags: u32,
+        oob: [u32; 3],
+        address_vector: Sge,
+        sges: impl Sges,
+    ) {
         let at = self.head;
         let total = count(&sges).wrapping_add(1);
         let header = join(0, total | header::LARGE_OOB | header::OOB_IN_SGL | flags);
         let words = [header, join(oob[0], oob[1]), oob[2].into(), 0];
         self.memory.write(at, words);
         let at = at.wrapping_add(DATAGRAM_SGES_AT);
-        self.memory.write(at, route.words());
+        self.memory.write(at, address_vector.words());
         self.head = align(self.put_sges(at.wrapping_add(SGE_SIZE), sges));
     }
 

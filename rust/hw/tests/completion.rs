@@ -37,7 +37,7 @@ fn an_armed_ring_never_sleeps_through_an_entry() {
                     cq.ring.advance();
                     head += 1;
                 }
-                cq.ring.keep_pace(&bells);
+                cq.ring.update_consumer_index(&bells);
             }
             for (_, _, position) in bells.take() {
                 let step = position.wrapping_sub(index) % (8 * ENTRIES);

@@ -127,7 +127,7 @@ impl Device {
             (self.sq_done, self.acknowledged) = (index + 1, self.requests[index].last);
         }
         for (register, id, psn) in rig.bells.take() {
-            if register == Register::Acknowledge {
+            if register == Register::ArmPsn {
                 assert_eq!(id, READ_RQ | (1 << 24));
                 assert_eq!(self.armed.replace(psn), None, "armed twice");
             }

@@ -14,7 +14,7 @@ use std::collections::VecDeque;
 
 fn send(rig: &mut Rig, id: u64, signalled: bool, count: u32) -> Result<(), PostError> {
     let to = Destination {
-        route: 0xa000,
+        address_vector: 0xa000,
         qp: 0x44,
         qkey: 0x1234,
     };

@@ -84,7 +84,7 @@ fn requests_complete_once_and_in_order_across_restarts() {
                 panic!("a GSI QP takes sends in any state");
             };
             let to = Destination {
-                route: 0,
+                address_vector: 0,
                 qp: 1,
                 qkey: 0,
             };

@@ -82,7 +82,9 @@ fn the_descriptor_follows_the_pages_at_the_next_64_bytes() {
     for pages in 1..=fast_mr::MAX_PAGES {
         let buffer = Ram::new(4096);
         (0..pages).for_each(|page| fast_mr::set_page(&buffer, page, u64::from(page) << 16));
-        let length = Mapping { pages, ..MAPPING }.describe(&buffer).unwrap();
+        let length = Mapping { pages, ..MAPPING }
+            .write_descriptor(&buffer)
+            .unwrap();
         assert_eq!(length, pages.div_ceil(8) * 64 + 64);
         assert!((0..pages).all(|page| buffer.read(page * 8) == [(u64::from(page) << 16) | 1]));
         assert_eq!(
@@ -100,7 +102,7 @@ fn a_mapping_that_the_device_cannot_express_is_refused() {
             pages: 505,
             ..MAPPING
         }
-        .describe(&buffer),
+        .write_descriptor(&buffer),
         None
     );
     for page_size in [0, 2048, 12288] {
@@ -109,7 +111,7 @@ fn a_mapping_that_the_device_cannot_express_is_refused() {
                 page_size,
                 ..MAPPING
             }
-            .describe(&buffer),
+            .write_descriptor(&buffer),
             None
         );
     }

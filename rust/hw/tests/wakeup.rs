@@ -5,9 +5,9 @@
 mod rig;
 
 use mana_hw::{
-    completion::Newest,
+    completion::CqeSnapshot,
     ring::Memory,
-    wakeup::{Recheck, Wakeups},
+    wakeup::{EventRecovery, Recheck},
 };
 use rig::*;
 
@@ -15,7 +15,7 @@ const ENTRIES: u32 = 64;
 
 struct World {
     cq: Cq,
-    wakeups: Wakeups,
+    wakeups: EventRecovery,
     now_ms: u64,
     recheck: Recheck,
     /// The index at which the device is armed.
@@ -32,15 +32,15 @@ struct World {
     raised_by_driver: u32,
 }
 
-fn newest(cq: &Cq) -> Newest {
-    Newest::find(ENTRIES, |offset| cq.memory.read(offset))
+fn newest(cq: &Cq) -> CqeSnapshot {
+    CqeSnapshot::find(ENTRIES, |offset| cq.memory.read(offset))
 }
 
 impl World {
     fn new(keeps_first: bool) -> Self {
         let cq = Cq::new(ENTRIES);
         Self {
-            wakeups: Wakeups::new(newest(&cq)),
+            wakeups: EventRecovery::new(newest(&cq)),
             cq,
             now_ms: 0,
             recheck: Recheck::Never,

@@ -2,10 +2,14 @@
 
 //! The send side of an RC QP.
 //!
-//! The device spreads it over three rings: the SQ for what goes on the wire, the
-//! memory-management queue (MMQ) for changes to keys, and an RQ for the buffers of READs. It
-//! reports progress as an acknowledged PSN for the first and a finished FSN for the second. One
-//! log holds the requests of both, so they complete in the order of posting.
+//! The device has three rings for it:
+//!
+//! - The send queue (SQ) has the WQEs that go on the wire.
+//! - The memory-management queue (MMQ) has fast registrations and local invalidations.
+//! - A receive queue has the local buffers of RDMA READs.
+//!
+//! The device reports the SQ's progress as an acknowledged PSN, and the MMQ's as a sequence number
+//! (FSN). One shadow queue holds the work requests of both, so they complete in posting order.
 
 use super::{Fifo, Host, NewId, Opcode, PostError, SendFlags, ShadowQueue, ShadowWqe, Sink};
 use crate::{
@@ -14,22 +18,22 @@ use crate::{
     limits::{Feature, Limits, MAX_MESSAGE},
     ring::{Doorbells, Register, WorkRing},
     status::VendorError,
-    wqe::{self, header, oob, Sge, Sges},
+    wqe::{self, header, oob, wqe_type, Sge, Sges},
 };
 
-/// Half of the 24-bit sequence space: a number this far ahead cannot be told from an old one.
+/// Half of the 24-bit PSN space. A PSN this far ahead cannot be told from an old one.
 const WINDOW: u32 = 1 << 23;
 
-/// Memory of the peer.
+/// The remote buffer of an RDMA READ or WRITE.
 #[derive(Clone, Copy, Debug)]
 pub struct Remote {
-    /// Where it starts.
+    /// The IOVA of the first byte.
     pub address: u64,
-    /// The peer's key for it.
+    /// The R_Key.
     pub key: MemoryKey,
 }
 
-/// A request that goes on the wire. Immediate data is in host order.
+/// A work request for the SQ. Immediate data is in host byte order.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "the variants are those of the verbs")]
 pub enum Transfer {
@@ -41,12 +45,12 @@ pub enum Transfer {
     Read(Remote),
 }
 
-/// A request that changes a local key.
+/// A work request for the MMQ.
 #[derive(Clone, Copy, Debug)]
 pub enum Management {
-    /// Makes the key valid for the mapping in the buffer; see [`crate::fast_mr`].
+    /// Registers the page list in the buffer under the key. See [`crate::fast_mr`].
     FastReg(MemoryKey, Sge),
-    /// Makes the key invalid.
+    /// Invalidates the key.
     Invalidate(MemoryKey),
 }
 
@@ -56,32 +60,32 @@ pub struct RequesterRings<M> {
     pub send: WorkRing<M>,
     /// The MMQ.
     pub management: WorkRing<M>,
-    /// The requester RQ.
+    /// The requester RQ, for the buffers of RDMA READs.
     pub read: WorkRing<M>,
 }
 
-/// The sequence numbers, which all start anew with the send PSN.
+/// The sequence numbers of the send side. All restart when the QP moves to RTS.
 #[derive(Default)]
 struct Sequence {
-    /// The PSN of the next packet. It does not wrap, so that any two compare.
+    /// The PSN of the next packet. It does not wrap, so any two PSNs can be compared.
     psn: u64,
     /// All PSNs up to this one are acknowledged.
     acknowledged: u64,
-    /// The SQ entries so far.
+    /// The number of WQEs posted to the SQ.
     messages: u32,
-    /// The READs so far.
+    /// The number of RDMA READs posted.
     reads: u16,
-    /// The MMQ entries that were posted, that are known to be done, and that were retired.
+    /// The numbers of MMQ WQEs that were posted, that are known to be done, and that were retired.
     managed: u32,
     managed_done: u32,
     managed_retired: u32,
     /// Whether the latest request went to the MMQ.
     after_management: bool,
-    /// No request before this index of the log needs an acknowledgement of its own.
+    /// The index in the shadow queue at which the search for the next signalled request starts.
     watched: u32,
 }
 
-/// Requests of an RC QP on their way out.
+/// The send side of an RC QP.
 pub struct ConnectedQueue<H: Host> {
     pub(super) ring: WorkRing<H::Memory>,
     pub(super) shadow: ShadowQueue<H::Fifo>,
@@ -91,15 +95,15 @@ pub struct ConnectedQueue<H: Host> {
     wqe_size: u32,
     max_sges: u32,
     max_read_sges: u32,
-    /// The header flags of a registration.
+    /// The header flags of a fast registration.
     register_flags: u32,
-    /// The MTU as the header holds it, and its log2.
+    /// The MTU as a field of the WQE header, and its log2.
     mtu_bits: u32,
     mtu_order: u32,
 }
 
 impl<H: Host> ConnectedQueue<H> {
-    /// A queue with rings of the sizes that [`Limits::connected_rings`] gives.
+    /// Creates an empty queue, with rings of the sizes that [`Limits::connected_rings`] gives.
     pub fn new(
         rings: RequesterRings<H::Memory>,
         fifo: H::Fifo,
@@ -130,7 +134,7 @@ impl<H: Host> ConnectedQueue<H> {
     }
 
     pub(super) fn start(&mut self, doorbells: &H::Doorbells, psn: Psn, mtu: u32) {
-        // One lap in, so that there is a PSN before the first.
+        // The offset of 2^24 keeps `psn - 1` from wrapping.
         let psn = u64::from(psn.0) + (1 << 24);
         self.sequence = Sequence {
             psn,
@@ -142,7 +146,11 @@ impl<H: Host> ConnectedQueue<H> {
         self.arm(doorbells);
     }
 
-    /// Posts a request that goes on the wire.
+    /// Posts a work request to the SQ.
+    ///
+    /// # Errors
+    ///
+    /// [`PostError::Invalid`] for too many SGEs or bytes, and [`PostError::Full`].
     #[inline(always)]
     pub fn post(
         &mut self,
@@ -179,12 +187,18 @@ impl<H: Host> ConnectedQueue<H> {
             ]
         };
         let (kind, opcode, [a, b, c, d], extra) = match transfer {
-            Transfer::Send => (2, Opcode::Send, [0; 4], 0),
-            Transfer::SendWithImmediate(data) => (3, Opcode::Send, [data, 0, 0, 0], 0),
-            Transfer::SendWithInvalidate(key) => (4, Opcode::Send, [key.0, 0, 0, 0], 0),
-            Transfer::Write(at) => (5, Opcode::Write, remote(at), 0),
-            Transfer::WriteWithImmediate(at, data) => (6, Opcode::Write, remote(at), data),
-            Transfer::Read(at) => (7, Opcode::Read, remote(at), rsn.into()),
+            Transfer::Send => (wqe_type::RC_SEND, Opcode::Send, [0; 4], 0),
+            Transfer::SendWithImmediate(data) => {
+                (wqe_type::RC_SEND_IMM, Opcode::Send, [data, 0, 0, 0], 0)
+            }
+            Transfer::SendWithInvalidate(key) => {
+                (wqe_type::RC_SEND_INV, Opcode::Send, [key.0, 0, 0, 0], 0)
+            }
+            Transfer::Write(at) => (wqe_type::WRITE, Opcode::Write, remote(at), 0),
+            Transfer::WriteWithImmediate(at, data) => {
+                (wqe_type::WRITE_IMM, Opcode::Write, remote(at), data)
+            }
+            Transfer::Read(at) => (wqe_type::READ, Opcode::Read, remote(at), rsn.into()),
         };
         let further_packets = length.saturating_sub(1).wrapping_shr(self.mtu_order);
         let last_psn = sequence.psn.wrapping_add(further_packets.into());
@@ -201,14 +215,14 @@ impl<H: Host> ConnectedQueue<H> {
         sequence.psn = last_psn.wrapping_add(1);
         sequence.messages = sequence.messages.wrapping_add(1);
         let ssn = sequence.messages & MASK_24;
-        // An MMQ entry completes only after the requests before it. No source says that the
-        // device asks the peer to acknowledge an unsignalled one, so every WQE is signalled.
+        // An MMQ request completes only after the requests before it. No source says that the
+        // device asks the peer to acknowledge an unsignalled WQE. So every WQE is signalled.
         let mut control = kind | flags.oob() | oob::SIGNALLED | (psn << oob::SEQUENCE_SHIFT);
         let mut bits = self.mtu_bits;
         let mut fsn = 0;
         if sequence.after_management {
-            // The request may use a key that the MMQ is still changing. That takes the plain
-            // fence, and leaves the extended one for the consumer's.
+            // The request may use a key that the MMQ is still changing. The plain fence waits for
+            // the MMQ. The consumer's own fence then needs the extended fence bit.
             sequence.after_management = false;
             control |= oob::FENCE;
             bits |= header::FENCE | (u32::from(flags.fence) * header::EXTENDED_FENCE);
@@ -231,7 +245,11 @@ impl<H: Host> ConnectedQueue<H> {
         Ok(())
     }
 
-    /// Posts a request that changes a local key.
+    /// Posts a work request to the MMQ.
+    ///
+    /// # Errors
+    ///
+    /// [`PostError::Full`].
     #[inline(always)]
     pub fn manage(
         &mut self,
@@ -240,10 +258,16 @@ impl<H: Host> ConnectedQueue<H> {
         request: Management,
     ) -> Result<(), PostError> {
         let (kind, opcode, key, buffer, mut bits) = match request {
-            Management::FastReg(key, buffer) => {
-                (10, Opcode::FastReg, key, Some(buffer), self.register_flags)
+            Management::FastReg(key, buffer) => (
+                wqe_type::REG_MR,
+                Opcode::FastReg,
+                key,
+                Some(buffer),
+                self.register_flags,
+            ),
+            Management::Invalidate(key) => {
+                (wqe_type::LOCAL_INV, Opcode::LocalInvalidate, key, None, 0)
             }
-            Management::Invalidate(key) => (12, Opcode::LocalInvalidate, key, None, 0),
         };
         let sequence = &mut self.sequence;
         let wqe = ShadowWqe {
@@ -269,15 +293,15 @@ impl<H: Host> ConnectedQueue<H> {
         Ok(())
     }
 
-    /// An SQ entry may depend on either of the other rings, so its doorbell is last.
+    /// Rings the doorbells. An SQ WQE may depend on either other ring, so the SQ's is last.
     #[inline(always)]
-    pub(super) fn announce(&mut self, doorbells: &H::Doorbells) {
-        self.read.announce(doorbells, Register::Receive, 0);
-        self.management.announce(doorbells, Register::Send, 0);
-        self.ring.announce(doorbells, Register::Send, 0);
+    pub(super) fn ring_doorbell(&mut self, doorbells: &H::Doorbells) {
+        self.read.ring_doorbell(doorbells, Register::Receive, 0);
+        self.management.ring_doorbell(doorbells, Register::Send, 0);
+        self.ring.ring_doorbell(doorbells, Register::Send, 0);
     }
 
-    /// Notes that all up to `psn` has arrived, if that much was sent.
+    /// Records an acknowledgement up to `psn`. A PSN that was not sent is ignored.
     #[inline]
     pub(super) fn acknowledge(&mut self, psn: Psn) {
         let sequence = &mut self.sequence;
@@ -288,7 +312,7 @@ impl<H: Host> ConnectedQueue<H> {
         }
     }
 
-    /// Notes that the MMQ is done up to `fsn`, if that much was posted.
+    /// Records that the MMQ is done up to `fsn`. An FSN that was not posted is ignored.
     #[inline]
     pub(super) fn confirm_managed(&mut self, fsn: u32) {
         let sequence = &mut self.sequence;
@@ -298,13 +322,15 @@ impl<H: Host> ConnectedQueue<H> {
         }
     }
 
-    /// Ends the requests that are known to have succeeded. Returns whether there was room.
+    /// Retires the requests that are known to have succeeded. Returns `false` if `sink` ran out of
+    /// room.
     #[inline(always)]
     pub(super) fn retire(&mut self, sink: &mut impl Sink<H::Fifo>) -> bool {
         let sequence = &mut self.sequence;
         while let Some(oldest) = self.shadow.oldest() {
             if oldest.managed && sequence.managed_done == sequence.managed_retired {
-                // It is done all the same if the SQ entry after it, which is fenced, has begun.
+                // No CQE has confirmed this MMQ request. It is done all the same if the peer has
+                // acknowledged a packet of the next SQ WQE, because that WQE is fenced.
                 if sequence.acknowledged <= oldest.mark {
                     break;
                 }
@@ -320,7 +346,8 @@ impl<H: Host> ConnectedQueue<H> {
         true
     }
 
-    /// Asks for a CQE when the next signalled request can complete, or else at the next packet.
+    /// Requests a CQE for the last PSN of the next signalled request. If there is no such request,
+    /// it requests one for the next packet.
     #[inline]
     pub(super) fn arm(&mut self, doorbells: &H::Doorbells) {
         let (fifo, sequence) = (&self.shadow.fifo, &mut self.sequence);
@@ -335,15 +362,10 @@ impl<H: Host> ConnectedQueue<H> {
             }
             sequence.watched = sequence.watched.wrapping_add(1);
         }
-        doorbells.ring(
-            Register::Acknowledge,
-            self.read.id.0,
-            1,
-            psn as u32 & MASK_24,
-        );
+        doorbells.ring(Register::ArmPsn, self.read.id.0, 1, psn as u32 & MASK_24);
     }
 
-    /// Blames the request that `psn` belongs to. All before it succeeded.
+    /// Records `error` for the request that `psn` belongs to. All earlier requests succeeded.
     pub(super) fn blame_packet(&mut self, psn: Psn, error: VendorError) {
         self.acknowledge(Psn(psn.0.wrapping_sub(1)));
         let mut fsn = self.sequence.managed_retired;
@@ -357,7 +379,8 @@ impl<H: Host> ConnectedQueue<H> {
         }
     }
 
-    /// Blames the MMQ entry `fsn`. Those before it succeeded, and so did all that it waited for.
+    /// Records `error` for the MMQ request `fsn`. Earlier MMQ requests succeeded, and so did each
+    /// SQ request that one of their fences waited for.
     pub(super) fn blame_managed(&mut self, fsn: u32, error: VendorError) {
         self.confirm_managed(fsn.wrapping_sub(1));
         let sequence = &mut self.sequence;
@@ -375,12 +398,12 @@ impl<H: Host> ConnectedQueue<H> {
         }
     }
 
-    /// Ends all requests, and returns whether there was room for that.
+    /// Completes all requests of a failed QP. Returns `false` if `sink` ran out of room.
     pub(super) fn flush(&mut self, sink: &mut impl Sink<H::Fifo>) -> bool {
         if !self.retire(sink) {
             return false;
         }
-        // Nothing succeeds after a failure, even if the MMQ had run ahead.
+        // No request succeeds after a failed one, even if the MMQ had run ahead.
         let sequence = &mut self.sequence;
         sequence.managed = sequence.managed_retired;
         sequence.managed_done = sequence.managed_retired;

@@ -16,18 +16,18 @@ use core::mem::size_of;
 /// The Q_Key of every GSI QP.
 const GSI_QKEY: u32 = 0x8001_0000;
 
-/// Where a datagram goes.
+/// The destination of a datagram.
 #[derive(Clone, Copy, Debug)]
 pub struct Destination {
-    /// The bus address of an [`AddressVector`].
-    pub route: u64,
-    /// The QP number there.
+    /// The DMA address of an [`AddressVector`].
+    pub address_vector: u64,
+    /// The remote QP number.
     pub qp: u32,
-    /// Its Q_Key. With the top bit set, the sender's own is used.
+    /// The remote Q_Key. If its top bit is set, the sending QP's own Q_Key is used.
     pub qkey: u32,
 }
 
-/// Datagrams on their way out.
+/// The send queue of a UD or GSI QP.
 pub struct DatagramQueue<H: Host> {
     pub(super) ring: WorkRing<H::Memory>,
     pub(super) shadow: ShadowQueue<H::Fifo>,
@@ -35,14 +35,14 @@ pub struct DatagramQueue<H: Host> {
     max_sges: u32,
     dma_key: MemoryKey,
     pub(super) is_gsi: bool,
-    /// The MTU, as the header holds it.
+    /// The MTU as a field of the WQE header.
     mtu_bits: u32,
     pub(super) psn: u32,
 }
 
 impl<H: Host> DatagramQueue<H> {
-    /// A queue whose ring holds as many entries of `max_sges` as its log. The device reads routes
-    /// under `dma_key`.
+    /// Creates an empty queue. `ring` must hold a WQE of `max_sges` SGEs for each entry of `fifo`.
+    /// The device reads address vectors under `dma_key`.
     pub fn new(
         ring: WorkRing<H::Memory>,
         fifo: H::Fifo,
@@ -73,6 +73,10 @@ impl<H: Host> DatagramQueue<H> {
     }
 
     /// Posts one datagram.
+    ///
+    /// # Errors
+    ///
+    /// [`PostError::Invalid`] for too many SGEs, and [`PostError::Full`].
     #[inline(always)]
     pub fn post(
         &mut self,
@@ -101,22 +105,24 @@ impl<H: Host> DatagramQueue<H> {
             to.qp & MASK_24,
             qkey,
         ];
-        let route = Sge {
-            address: to.route,
+        let address_vector = Sge {
+            address: to.address_vector,
             key: self.dma_key,
             length: size_of::<AddressVector>() as u32,
         };
-        self.ring.put_datagram(self.mtu_bits, words, route, sges);
+        self.ring
+            .put_datagram(self.mtu_bits, words, address_vector, sges);
         self.psn = self.psn.wrapping_add(1);
         Ok(())
     }
 
     #[inline(always)]
-    pub(super) fn announce(&mut self, doorbells: &H::Doorbells) {
-        self.ring.announce(doorbells, Register::Send, 0);
+    pub(super) fn ring_doorbell(&mut self, doorbells: &H::Doorbells) {
+        self.ring.ring_doorbell(doorbells, Register::Send, 0);
     }
 
-    /// Ends the send that `cqe` names and all before it. Returns whether there was room.
+    /// Retires the send that `cqe` names, and all earlier ones. Returns `false` if `sink` ran out of
+    /// room.
     #[inline(always)]
     pub(super) fn complete(&mut self, cqe: &Cqe, sink: &mut impl Sink<H::Fifo>) -> bool {
         while let Some(oldest) = self.shadow.oldest().filter(ShadowWqe::is_in_ring) {

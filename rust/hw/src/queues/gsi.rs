@@ -3,7 +3,7 @@
 //! The work queues of a GSI QP, which outlive a failed firmware QP.
 //!
 //! ib_mad never posts its receives again after an error. So an error only pauses the queues, and
-//! the outstanding requests move to the rings of a new firmware QP.
+//! the outstanding work requests move to the rings of a new firmware QP.
 
 use super::{datagram::DatagramQueue, Host, SendQueue, ShadowQueue, Sink, State, Used, WorkQueues};
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
     status::VendorError,
 };
 
-/// Moves the WQEs that `shadow` has in `ring` to the start of `new`. The rings change places.
+/// Copies the outstanding WQEs from `ring` to the start of `new`, and swaps the two rings.
 fn move_requests<H: Host>(
     shadow: &mut ShadowQueue<H::Fifo>,
     ring: &mut WorkRing<H::Memory>,
@@ -45,12 +45,12 @@ impl<H: Host> WorkQueues<H> {
         self.is_paused()
     }
 
-    /// Whether the QP waits for a new firmware QP. The caller then announces no requests.
+    /// Returns whether the QP waits for a new firmware QP. The caller then rings no doorbell.
     pub fn is_paused(&self) -> bool {
         matches!(self.state, State::Paused(_))
     }
 
-    /// The device's code for the error that paused the QP, if it gave one.
+    /// Returns the vendor error that paused the QP, if the device gave one.
     pub fn pause_cause(&self) -> Option<VendorError> {
         match self.state {
             State::Paused(cause) => cause,
@@ -58,7 +58,8 @@ impl<H: Host> WorkQueues<H> {
         }
     }
 
-    /// Returns whether the error has paused a GSI QP. The send that caused it is not repeated.
+    /// Pauses a GSI QP after an error CQE, and fails the send that caused it. Returns whether the
+    /// QP is paused.
     pub(super) fn record_gsi_error(&mut self, error: VendorError, is_send: bool) -> bool {
         let is_paused = self.pause(Some(error));
         if let Some(queue) = self.gsi_queue().filter(|_| is_paused && is_send) {
@@ -70,7 +71,7 @@ impl<H: Host> WorkQueues<H> {
         is_paused
     }
 
-    /// Ends the send that `cqe` names, and all before it. The dropped ones are the oldest.
+    /// Retires the send that `cqe` names and all earlier ones, starting with the dropped sends.
     #[cold]
     pub(super) fn complete_gsi_send(&mut self, cqe: Cqe, sink: &mut impl Sink<H::Fifo>) -> Used {
         if let Some(queue) = self.gsi_queue() {
@@ -84,7 +85,7 @@ impl<H: Host> WorkQueues<H> {
         }
     }
 
-    /// Fails the outstanding sends of a paused QP, through [`Self::flush`].
+    /// Marks the outstanding sends of a paused QP as failed. [`Self::flush`] completes them.
     pub fn drop_sends(&mut self) {
         let is_paused = self.is_paused();
         if let Some(queue) = self.gsi_queue().filter(|_| is_paused) {
@@ -95,8 +96,8 @@ impl<H: Host> WorkQueues<H> {
         }
     }
 
-    /// Moves a paused QP to the empty rings of a new firmware QP, and leaves the old ones in their
-    /// place. Returns the PSN of the first datagram in the new send queue.
+    /// Moves a paused QP to the empty rings of a new firmware QP. The argument gets the old rings.
+    /// Returns the PSN of the first datagram in the new send queue.
     pub fn move_to(&mut self, [send, receive]: &mut [WorkRing<H::Memory>; 2]) -> Psn {
         self.groups = QueueGroup::of_qp(send.id, receive.id);
         move_requests::<H>(&mut self.receive.shadow, &mut self.receive.ring, receive);
@@ -111,7 +112,7 @@ impl<H: Host> WorkQueues<H> {
         })
     }
 
-    /// Ends a pause, and tells the device of all outstanding requests.
+    /// Ends a pause, and rings the doorbells for all outstanding work requests.
     pub fn resume(&mut self) {
         if self.is_paused() {
             self.state = State::Sending;

@@ -6,31 +6,32 @@ use super::{
     Completion, Extra, Fifo, Host, NewId, Opcode, PostError, ShadowQueue, ShadowWqe, Sink,
 };
 use crate::{
-    completion::{kind, Cqe},
+    completion::{cqe_type, Cqe},
     ring::{Register, WorkRing, POSITION_MASK},
     wqe::Sges,
 };
 use core::cell::Cell;
 
-/// Buffers that wait for messages.
+/// The receive queue of a QP.
 pub struct ReceiveQueue<H: Host> {
     pub(super) ring: WorkRing<H::Memory>,
     pub(super) shadow: ShadowQueue<H::Fifo>,
     max_sges: u32,
-    /// What an entry adds to the count in the doorbell: one on an RC QP, else nothing.
+    /// What each WQE adds to the doorbell's count field: one on an RC QP, and else zero.
     credit: u8,
-    unannounced: u8,
+    /// The count for the next doorbell.
+    doorbell_count: u8,
 }
 
 impl<H: Host> ReceiveQueue<H> {
-    /// A queue whose ring holds as many entries of `max_sges` as its log.
+    /// Creates an empty queue. `ring` must hold a WQE of `max_sges` SGEs for each entry of `fifo`.
     pub fn new(ring: WorkRing<H::Memory>, fifo: H::Fifo, max_sges: u32, connected: bool) -> Self {
         Self {
             ring,
             shadow: ShadowQueue::new(fifo),
             max_sges,
             credit: connected.into(),
-            unannounced: 0,
+            doorbell_count: 0,
         }
     }
 
@@ -60,20 +61,20 @@ impl<H: Host> ReceiveQueue<H> {
         let sges = sges.inspect(|sge| room.set(room.get().wrapping_add(sge.length)));
         self.ring.put_receive(0, [0; 2], sges);
         entry.length = room.get();
-        self.unannounced = self.unannounced.wrapping_add(self.credit);
-        if self.unannounced == u8::MAX {
-            self.announce(doorbells);
+        self.doorbell_count = self.doorbell_count.wrapping_add(self.credit);
+        if self.doorbell_count == u8::MAX {
+            self.ring_doorbell(doorbells);
         }
         Ok(())
     }
 
     #[inline(always)]
-    pub(super) fn announce(&mut self, doorbells: &H::Doorbells) {
-        let count = core::mem::take(&mut self.unannounced);
-        self.ring.announce(doorbells, Register::Receive, count);
+    pub(super) fn ring_doorbell(&mut self, doorbells: &H::Doorbells) {
+        let count = core::mem::take(&mut self.doorbell_count);
+        self.ring.ring_doorbell(doorbells, Register::Receive, count);
     }
 
-    /// The completion of the oldest receive, if `cqe` is about that one.
+    /// Returns the completion of the oldest receive, if `cqe` names that one.
     #[inline(always)]
     fn completion_for(&self, cqe: &Cqe) -> Option<Completion> {
         let position = u64::from(cqe.receive_position() & POSITION_MASK);
@@ -83,7 +84,7 @@ impl<H: Host> ReceiveQueue<H> {
             .filter(|oldest| oldest.mark == position)?;
         Some(Completion {
             opcode: Opcode::Receive,
-            // A consumer reads as many bytes as it is told have come.
+            // A consumer trusts `byte_len`, so it must not exceed the buffer.
             length: cqe.length().min(oldest.length),
             ..oldest.completion(None)
         })
@@ -92,8 +93,8 @@ impl<H: Host> ReceiveQueue<H> {
     #[inline(always)]
     pub(super) fn complete_datagram(&mut self, cqe: &Cqe, sink: &mut impl Sink<H::Fifo>) {
         let extra = match cqe.kind() {
-            kind::DATAGRAM => Extra::None,
-            kind::DATAGRAM_WITH_IMMEDIATE => Extra::Immediate(cqe.immediate()),
+            cqe_type::DATAGRAM => Extra::None,
+            cqe_type::DATAGRAM_WITH_IMMEDIATE => Extra::Immediate(cqe.immediate()),
             _ => return,
         };
         if let Some(completion) = self.completion_for(cqe) {
@@ -110,17 +111,17 @@ impl<H: Host> ReceiveQueue<H> {
     pub(super) fn complete_message(&mut self, cqe: &Cqe, sink: &mut impl Sink<H::Fifo>) {
         let word = cqe.immediate();
         let (opcode, extra) = match cqe.kind() {
-            kind::SEND => (Opcode::Receive, Extra::None),
-            kind::SEND_WITH_IMMEDIATE => (Opcode::Receive, Extra::Immediate(word)),
-            kind::SEND_WITH_INVALIDATE => (Opcode::Receive, Extra::Invalidated(word)),
-            kind::WRITE_WITH_IMMEDIATE => (Opcode::ReceiveWrite, Extra::Immediate(word)),
+            cqe_type::SEND => (Opcode::Receive, Extra::None),
+            cqe_type::SEND_WITH_IMMEDIATE => (Opcode::Receive, Extra::Immediate(word)),
+            cqe_type::SEND_WITH_INVALIDATE => (Opcode::Receive, Extra::Invalidated(word)),
+            cqe_type::WRITE_WITH_IMMEDIATE => (Opcode::ReceiveWrite, Extra::Immediate(word)),
             _ => return,
         };
         if let Some(completion) = self.completion_for(cqe) {
             let completion = Completion {
                 opcode,
                 extra,
-                // The data of a WRITE is not in the receive's buffers.
+                // The data of an RDMA WRITE does not go to the receive's buffer.
                 length: match opcode {
                     Opcode::ReceiveWrite => cqe.length(),
                     _ => completion.length,

@@ -65,7 +65,7 @@ pub fn completions(bytes: &[u8]) {
                 if found.is_some() {
                     cq.ring.advance();
                 }
-                cq.ring.keep_pace(&bells);
+                cq.ring.update_consumer_index(&bells);
             }
             210..235 => cq.ring.arm(&bells),
             235..255 => {
@@ -95,8 +95,8 @@ fn check_rings(limits: &Limits, depths: &QpCaps) {
         limits.connected_rings(depths),
         limits.datagram_rings(depths),
     );
-    assert_eq!(connected.is_some(), limits.admit(depths));
-    assert_eq!(datagram.is_some(), limits.admit(depths));
+    assert_eq!(connected.is_some(), limits.allows(depths));
+    assert_eq!(datagram.is_some(), limits.allows(depths));
     let (Some([sq, _, mmq, reads, rq]), Some([datagram_sq, datagram_rq])) = (connected, datagram)
     else {
         return;
@@ -150,7 +150,7 @@ pub fn replies(bytes: &[u8]) {
         max_send_sge: rdma.max_send_sge,
         max_recv_sge: rdma.max_recv_sge,
     };
-    assert!(rdma.admit(&deepest));
+    assert!(rdma.allows(&deepest));
     assert!(deepest.max_send_sge <= reported.send_sges);
     assert!(deepest.max_recv_sge <= reported.receive_sges);
     check_rings(&rdma, &deepest);
@@ -159,7 +159,7 @@ pub fn replies(bytes: &[u8]) {
         max_recv_sge: 1,
         ..deepest
     };
-    assert!(rdma.gsi_shortfall().is_some() || rdma.for_gsi().admit(&mad));
+    assert!(rdma.gsi_shortfall().is_some() || rdma.for_gsi().allows(&mad));
     check_rings(&rdma.for_gsi(), &mad);
 
     let (opcode, activity) = (QueryCapabilities::OPCODE, input.take());
@@ -225,7 +225,7 @@ pub fn requests(bytes: &[u8]) {
     let is_possible = mapping.pages == stored
         && mapping.page_size.is_power_of_two()
         && mapping.page_size >= PAGE_SIZE;
-    let length = mapping.describe(&buffer);
+    let length = mapping.write_descriptor(&buffer);
     assert_eq!(length.is_some(), is_possible);
     assert!(length.is_none_or(|length| (stored * 8 + 64..=PAGE_SIZE).contains(&length)));
     for page in 0..stored {

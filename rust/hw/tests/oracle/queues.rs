@@ -107,7 +107,7 @@ impl Session {
                 (Register::Send, MMQ) => (1, &rig.mmq),
                 (Register::Receive, _) if id & MASK == READ_RQ => (2, &rig.read_rq),
                 (Register::Receive, _) if id & MASK == RQ => (3, &rig.rq),
-                (Register::Acknowledge, _) if id & MASK == READ_RQ => {
+                (Register::ArmPsn, _) if id & MASK == READ_RQ => {
                     assert!(self.run.armed.replace(value).is_none() || self.run.has_lied);
                     continue;
                 }
@@ -182,7 +182,7 @@ impl Session {
             Sender::Flushing(log) => (Opcode::Send, log.post_flushed(id, Opcode::Send)),
             Sender::Datagram(queue) => {
                 let to = Destination {
-                    route: 0xa000,
+                    address_vector: 0xa000,
                     qp: input.take(),
                     qkey: 1,
                 };
