@@ -26,7 +26,7 @@ pub mod event {
     pub const QP_FATAL: u8 = 176;
 }
 
-/// The doorbell pages of the command channel and of the two devices. The others are processes'.
+/// The doorbell pages of the command channel and of the two devices. All others are for user space.
 pub const CHANNEL_PAGE: u32 = 0;
 pub const ETHERNET_PAGE: u32 = 1;
 pub const RDMA_PAGE: u32 = 2;
@@ -34,7 +34,7 @@ pub const RDMA_PAGE: u32 = 2;
 pub const CQE_SIZE: u64 = 64;
 pub const EQE_SIZE: u64 = 16;
 
-/// A ring that the device writes. Its last three bits in each entry count the laps.
+/// A ring that the device writes. The top three bits of each entry (the owner bits) count the laps.
 pub struct Ring {
     pub region: Region,
     pub entries: u64,
@@ -68,7 +68,7 @@ pub struct Eq {
     pub ring: Ring,
     pub vector: u32,
     pub page: u32,
-    /// Made for the RDMA driver: on its own device, or on a vport that a process holds.
+    /// Whether the EQ is the RDMA driver's: on its own device, or on a vport that user space holds.
     pub rdma: bool,
     /// With no more free entries than this, throttle events replace completion events.
     pub throttle_limit: u64,
@@ -101,7 +101,7 @@ pub struct Cq {
     pub page: u32,
     /// Made by CREATE_CQ, and not as part of the channel or of an Ethernet queue.
     pub rdma: bool,
-    /// The entry whose arrival raises the next event.
+    /// The index of the CQE that raises the next completion event.
     pub armed_at: Option<u64>,
     last_index: Option<u32>,
 }
@@ -203,7 +203,7 @@ impl Bus {
             return self.post_event(id, event::COMPLETION, &cq.to_le_bytes());
         }
         self.report.counters.throttled += 1;
-        // A throttle event that has not been written yet stands for this completion too.
+        // A throttle event that is still in the backlog also covers this completion.
         if eq.backlog.back().is_none_or(|(kind, _)| *kind != event::THROTTLE) {
             self.post_event(id, event::THROTTLE, &[]);
         }
@@ -214,8 +214,9 @@ impl Bus {
         require!(cq.page == page, "the CQ belongs to page {}", cq.page);
         let lag = cq.ring.lag(index)?;
         self.report.counters.doorbells_cq += u64::from(cq.rdma);
-        // The device takes a repeated index for the same doorbell (rdma-core 6dd8578d4). Ethernet
-        // may arm at the index of an unarmed doorbell, so there only an arm is remembered.
+        // The device treats a doorbell with a repeated index as a duplicate (rdma-core 6dd8578d4).
+        // Ethernet may arm at the index of an unarmed doorbell, so an Ethernet CQ records only the
+        // index of an arm.
         let repeated = cq.last_index == Some(index);
         cq.last_index = (arm || cq.rdma).then_some(index);
         if !arm {
@@ -225,7 +226,8 @@ impl Bus {
             self.report.counters.ignored_arms += u64::from(cq.rdma);
             return Ok(());
         }
-        // rdma-core steps the index whenever it arms twice; the kernel must not step too far.
+        // rdma-core advances the index whenever it arms twice, even past the last CQE. A kernel
+        // driver must not do that.
         require!(lag >= 0 || page > RDMA_PAGE, "index {index} is past the last entry produced");
         let wanted = cq.ring.produced.saturating_add_signed(-lag);
         cq.armed_at = Some(cq.armed_at.map_or(wanted, |earlier| earlier.min(wanted)));

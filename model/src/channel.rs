@@ -29,14 +29,15 @@ pub struct Channel {
     replies: Vec<(Instant, Vec<u8>)>,
     /// A reply that will take the place of the next one.
     overdue: Option<Vec<u8>>,
-    /// A fault has fired, so the driver may be unable to destroy what an object waits for.
+    /// Whether a fault has fired. The driver may then have to destroy an object that is in use.
     leaky: bool,
-    /// A reply was missing, late or wrong, so the driver's view of the objects may be too.
+    /// Whether a reply was missing, late or wrong. The driver's view of the objects may then be
+    /// wrong.
     pub confused: bool,
 }
 
 impl Channel {
-    /// Ends the effects of faults. A reply that is held is lost: mana.ko's poll could take it.
+    /// Ends the effects of faults. Discards a held reply, because mana.ko's poll could receive it.
     pub fn recover(&mut self) {
         self.overdue = None;
         self.confused = false;
@@ -55,7 +56,7 @@ pub enum Effect {
 }
 
 pub struct Fault {
-    /// `None` for any command but the poll for statistics.
+    /// `None` matches every command except mana.ko's poll for statistics.
     pub command: Option<u32>,
     pub countdown: u32,
     /// Whether it also hits every later command.
@@ -145,7 +146,7 @@ impl Device {
 
     pub fn channel_doorbell(&mut self, is_send: bool, id: u32, tail: u32) -> Result<(), String> {
         require!(id == QUEUE, "there is no such queue");
-        // mana.ko now sends its commands without waiting, each over the one before.
+        // During a reset mana.ko does not wait for replies, so each command overwrites the last.
         let Some(channel) = self.channel.as_mut().filter(|_| !self.bus.resetting) else {
             return Ok(());
         };

@@ -23,7 +23,7 @@ use crate::settings::{CQ_IDS, DOORBELL_PAGES};
 pub const GSI_QPN: u32 = 1;
 pub const GSI_QKEY: u32 = 0x8001_0000;
 
-/// How long an impatient host waits for the adapter to go, before it resets the function.
+/// With `impatient_host`, how long the host waits for the adapter's destroy before it resets.
 const HOST_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Pd {
@@ -53,10 +53,10 @@ pub enum Owner {
     Qp(u64),
 }
 
-/// All that a reset forgets, apart from the keys, EQs and CQs in the `Bus`.
+/// The state that a reset clears, apart from the keys, EQs and CQs in the `Bus`.
 pub struct Objects {
     pub ethernet: Ethernet,
-    /// The key for bus addresses of each registered device type.
+    /// The DMA key of each registered device type.
     pub registered: HashMap<u16, u32>,
     /// The features last reported to the driver.
     pub features: u32,
@@ -70,7 +70,8 @@ pub struct Objects {
     /// The id of each RDMA CQ, and how many QP sides use it.
     pub cqs: HashMap<u64, (u32, u32)>,
     pub qps: BTreeMap<u64, Qp>,
-    /// By whether the queue sends, and its id without the low two bits.
+    /// The owner of each work queue. The key is whether it is an SQ, and its id without the low two
+    /// bits.
     pub owners: HashMap<(bool, u32), Owner>,
     pub page_ids: Ids,
     pub eq_ids: Ids,
@@ -99,7 +100,7 @@ impl Objects {
             page_ids: Ids::new(RDMA_PAGE + 1..DOORBELL_PAGES),
             eq_ids: Ids::new(1..1024),
             cq_ids: Ids::new(1..CQ_IDS),
-            // Starting apart shows up a driver that takes one kind of id for the other.
+            // Different first ids expose a driver that confuses SQ ids with RQ ids.
             sq_ids: Ids::new(7..1 << 21),
             rq_ids: Ids::new(4..1 << 21),
             pd_ids: Ids::new(1 << 16..1 << 24),
@@ -137,7 +138,7 @@ impl Device {
             objects: Objects::new(mac, 0),
             trace: Trace::default(),
             faults: Vec::new(),
-            // Wider than 32 bits, so that a truncated handle shows.
+            // Handles are wider than 32 bits, which exposes a driver that truncates one.
             last_handle: 0x4d41_0000_0000,
             stalled: false,
             inbox: VecDeque::new(),
@@ -173,7 +174,7 @@ impl Device {
         self.bus.resetting = true;
     }
 
-    /// The memory that the RDMA driver's objects give access to, but for what consumers register.
+    /// Returns the DMA regions of the RDMA driver's objects, except those of fast registrations.
     fn regions_in_use(&self) -> impl Iterator<Item = (&'static str, &Region)> {
         let mrs = self.bus.keys.entries.values().filter(|mr| mr.fast_pages.is_none());
         let mrs = mrs.filter_map(|mr| match &mr.backing {
@@ -187,7 +188,7 @@ impl Device {
             .chain(wqs.map(|wq| ("a work queue", &wq.region)))
     }
 
-    /// Follows the guest's IOMMU, which shows when the driver lets go of a page.
+    /// Handles an unmap in the guest's IOMMU. It is a violation if an object still uses the page.
     pub fn unmap(&mut self, addresses: Range<u64>) {
         let user = self.regions_in_use().find(|(_, region)| region.starts_a_page_in(&addresses));
         if let Some((user, _)) = user {

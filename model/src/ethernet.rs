@@ -43,7 +43,7 @@ pub struct Queue {
 pub struct Ethernet {
     pub vports: Vec<Vport>,
     pub queues: BTreeMap<u64, Queue>,
-    /// Whether the vport configured last is a process's: the EQs that follow are made for it.
+    /// Whether user space owns the vport that was configured last. The next EQs are for that vport.
     pub configured_for_process: bool,
 }
 
@@ -89,7 +89,7 @@ impl Queue {
     fn receive(&mut self, bus: &mut Bus, frame: &[u8], hash: (u32, u32)) -> Result<bool, String> {
         let Some(wqe) = self.wq.take(&bus.memory)? else { return Ok(false) };
         let fits = frame.len() as u64 <= total(&wqe.list);
-        // A process that dies loses its MRs and its queues in no fixed order.
+        // When a process dies, its MRs and its queues are destroyed in no fixed order.
         let written = fits && bus.scatter(self.pd, LOCAL_WRITE, &wqe.list, 0, frame).is_ok();
         let mut cqe = [0; 15];
         cqe[0] = COMPLETION | if written { RX_OKAY } else { RX_TRUNCATED };
@@ -103,7 +103,7 @@ impl Queue {
         bus.post_cqe(self.cq, self.wq.id, false, &[COMPLETION | RX_FENCE]);
     }
 
-    /// Completes all that is posted, and returns its frames.
+    /// Completes all posted send WQEs, and returns their frames.
     pub fn transmit(&mut self, bus: &mut Bus) -> Result<Vec<Vec<u8>>, String> {
         let mut frames = Vec::new();
         while let Some(wqe) = self.wq.take(&bus.memory)? {

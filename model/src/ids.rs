@@ -15,7 +15,8 @@ impl Ids {
         Self { unused_from: range.start, range, freed: BTreeSet::new() }
     }
 
-    /// With `reuse` the lowest free number, and without it a fresh one while any is left.
+    /// Allocates the lowest free number if `reuse` is set. Otherwise prefers one that was never
+    /// used.
     pub fn take(&mut self, reuse: bool) -> Option<u32> {
         if (reuse && !self.freed.is_empty()) || self.unused_from == self.range.end {
             return self.freed.pop_first();
@@ -24,7 +25,7 @@ impl Ids {
         Some(self.unused_from - 1)
     }
 
-    /// Frees a number. One that is not of this range is none of its business.
+    /// Frees a number. A number outside this range is ignored.
     pub fn free(&mut self, id: u32) {
         if self.range.contains(&id) {
             self.freed.insert(id);

@@ -43,7 +43,7 @@ pub struct Entry {
     pub pd: u32,
     pub rights: u32,
     pub backing: Backing,
-    /// The pages reserved, if this is a fast MR.
+    /// The maximum number of pages, if this is a fast MR.
     pub fast_pages: Option<u32>,
     /// [`RKEY_BIT`] if remote access needs it, and else 0.
     pub rkey_bit: u32,
@@ -115,7 +115,8 @@ impl Keys {
     }
 }
 
-/// The parts of a list that hold `length` bytes from `skip`, each with its place in those bytes.
+/// Returns the parts of an SGE list that cover `length` bytes from offset `skip`. Each comes with
+/// its range within those bytes.
 fn parts(list: &[Sge], mut skip: u64, length: usize) -> impl Iterator<Item = (Sge, Range<usize>)> {
     let mut done = 0;
     list.iter().filter_map(move |sge| {

@@ -39,7 +39,7 @@ impl Link {
         file.write_all(&record).unwrap_or_else(|error| crate::die("writing the capture", error));
     }
 
-    /// Writes go through a thread, or two models that both filled the socket would wait for ever.
+    /// A thread does the writes. Otherwise two models that both filled the socket would deadlock.
     pub fn connect(&mut self, stream: UnixStream) {
         let (sender, frames) = channel();
         self.peer = Some(sender);
@@ -52,7 +52,7 @@ impl Link {
         }
     }
 
-    /// The frames that go out in place of this one, after loss and reordering.
+    /// Applies loss and reordering to `frame`, and returns the frames to send now.
     pub fn impair(&mut self, bus: &mut Bus, frame: Vec<u8>) -> [Option<Vec<u8>>; 2] {
         let (settings, counters) = (&bus.settings, &mut bus.report.counters);
         self.random.take_if(|(seed, _)| *seed != settings.seed);

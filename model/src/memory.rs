@@ -81,13 +81,13 @@ impl Region {
         self.offset.saturating_add(self.length).div_ceil(1 << self.page_shift)
     }
 
-    /// Whether the first byte that it has of one of its pages is among `addresses`.
+    /// Returns whether `addresses` contains the region's first byte in any of its pages.
     pub fn starts_a_page_in(&self, addresses: &Range<u64>) -> bool {
         let offsets = [self.offset].into_iter().chain(std::iter::repeat(0));
         self.pages.iter().zip(offsets).any(|(page, offset)| addresses.contains(&(page + offset)))
     }
 
-    /// Splits an access into bus addresses, each with the part of the caller's buffer for it.
+    /// Splits an access into bus addresses, each with its range in the caller's buffer.
     fn pieces(&self, at: u64, length: usize) -> impl Iterator<Item = (u64, Range<usize>)> {
         let mut done = 0;
         std::iter::from_fn(move || {

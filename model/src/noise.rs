@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-//! A faulty device: seeded CQEs and events that nothing has caused.
+//! A faulty device: spurious CQEs and events, generated from a seed.
 
 use fastrand::Rng;
 
@@ -8,7 +8,8 @@ use crate::device::Device;
 use crate::qp::{Kind, Qp};
 use crate::report::require;
 
-/// A word that is often a small PSN, length or WQE offset, since only those get past a first check.
+/// Returns a word that is often a small PSN, length or WQE offset. Only those pass the driver's
+/// first check.
 fn word(random: &mut Rng) -> u32 {
     match random.u32(..8) {
         0 => random.u32(..),

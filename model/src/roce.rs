@@ -145,7 +145,7 @@ pub fn address(frame: &[u8], layout: &Layout, index: usize) -> Ipv6Addr {
     }
 }
 
-/// The CRC of all from the IP header on, with ones for the fields that routers may change.
+/// Computes the ICRC, from the IP header on. Fields that routers may change count as all ones.
 fn icrc(frame: &[u8], layout: &Layout) -> [u8; ICRC] {
     let bth_end = layout.transport + UDP_HEADER + BTH;
     let mut headers = frame[layout.ip..bth_end].to_vec();

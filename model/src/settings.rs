@@ -64,7 +64,7 @@ settings! {
         large_pages = 1, 0..=1;
         max_qp = 16384, 0..=u32::MAX;
         max_cq = 16384, 0..=u32::MAX;
-        // Real firmware too reports more than a key's index can name (mana_ib.h).
+        // Real firmware also reports more MRs than a key's index can address (mana_ib.h).
         max_mr = 1 << 25, 0..=u32::MAX;
         max_pd = 16384, 0..=u32::MAX;
         max_qp_wr = 8192, 0..=u32::MAX;
@@ -82,7 +82,7 @@ settings! {
     switches {
         unsignalled_ud_cqes = 1, 0;
         unsignalled_mmq_cqes = 0, 1;
-        // The driver has more to do with the CQE. Without it no program sees a flush.
+        // This CQE is more work for the driver. Without it, user space never sees a flush.
         error_cqe_on_disable = 1, 1;
         reuse_ids = 0, 1;
         event_after_destroy = 0, 1;

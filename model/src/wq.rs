@@ -20,7 +20,7 @@ pub fn total(list: &[Sge]) -> u64 {
 }
 
 pub struct Wqe {
-    /// In bytes since the ring was reset, as in doorbells and CQEs.
+    /// The position in bytes since the ring was reset, as in doorbells and CQEs.
     pub position: u32,
     pub size: u32,
     pub header: [u32; 2],
@@ -67,12 +67,12 @@ pub struct Wq {
     pub head: u32,
     /// The position in the last doorbell.
     pub tail: u32,
-    /// All before this is done with, so the driver may write it again.
+    /// The device has finished with the ring up to this position, so the driver may overwrite that.
     pub released: u32,
 }
 
 impl Wq {
-    /// The ring is the largest power of two in the region: rdma-core keeps notes behind it.
+    /// The ring is the largest power of two in the region. rdma-core keeps its own data after it.
     pub fn new(id: u32, is_send: bool, region: Region) -> Self {
         let size = 1 << region.length.ilog2();
         Self { id, is_send, region, size, head: 0, tail: 0, released: 0 }

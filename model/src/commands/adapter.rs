@@ -58,7 +58,7 @@ pub fn create(device: &mut Device, request: &Request) -> Outcome {
     reply(quads(&[handle]))
 }
 
-/// Takes with it the QPs and CQs that were left, so that a driver can be loaded again.
+/// Also destroys the remaining QPs and CQs, so that a driver can be loaded again.
 pub fn destroy(device: &mut Device, request: &Request) -> Outcome {
     device.adapter(request)?;
     (device.objects.adapter, device.objects.suspend_deadline) = (None, None);
@@ -88,7 +88,7 @@ fn configure<T: PartialEq>(list: &mut Vec<T>, request: &Request, address: T) -> 
     done()
 }
 
-/// An address in the form of GID commands and QP attributes, which must agree with its type.
+/// Parses the IP address of a GID command or of QP attributes. It must match the type `kind`.
 pub fn gid(bytes: &[u8], kind: u32) -> Result<Ipv6Addr, Failure> {
     let address = Ipv6Addr::from(bytes.reversed::<16>(0));
     let expected = if address.to_ipv4_mapped().is_some() { 1 } else { 2 };

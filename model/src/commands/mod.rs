@@ -20,7 +20,7 @@ pub const REQUEST_HEADER: usize = 40;
 pub const REPLY_HEADER: usize = 32;
 pub const QUERY_STATISTICS: u32 = 0x20002;
 
-/// Device ids: a type, and above it an instance that a driver cannot guess.
+/// Device ids. The low 16 bits are the type. The rest is an instance that a driver cannot guess.
 const NO_DEVICE: u32 = 0;
 const CHANNEL: u32 = 1;
 const ETHERNET: u32 = 2 | (5 << 16);
@@ -29,9 +29,9 @@ const RDMA: u32 = 3 | (9 << 16);
 pub enum Failure {
     /// The driver broke the protocol.
     Violation(String),
-    /// The driver destroyed an object too early, unless a fault left it no choice.
+    /// The driver destroyed an object that is in use. This is tolerated after an injected fault.
     InUse(String),
-    /// A limit was reached, or mana_ib would pass the same from a process.
+    /// A limit was reached, or a value is bad that mana_ib passes on unchecked from user space.
     Refused(String),
     Unsupported,
 }
@@ -44,7 +44,7 @@ impl<T: Into<String>> From<T> for Failure {
 
 pub struct Reply {
     pub status: u32,
-    /// Filled up with zeros to the size that was asked for.
+    /// The body is padded with zeros to the reply size that the request gives.
     pub body: Vec<u8>,
 }
 
@@ -238,14 +238,14 @@ impl Device {
         self.bus.settings.reuse_ids == 1
     }
 
-    /// A region that has all its pages.
+    /// Returns a DMA region whose page list is complete.
     fn region(&self, handle: u64) -> Result<&Region, Failure> {
         let region = self.objects.regions.get(&handle).ok_or(format!("no region {handle:#x}"))?;
         require!(region.pages.len() as u64 == region.pages_needed(), "the region lacks pages");
         Ok(region)
     }
 
-    /// Checks that regions can be rings, each with at most `spare` bytes behind it.
+    /// Checks that DMA regions can be rings. At most `spare` bytes may follow each ring.
     fn check_rings(&self, handles: &[u64], spare: u64) -> Result<(), Failure> {
         for (i, handle) in handles.iter().enumerate() {
             require!(!handles[..i].contains(handle), "a region is given twice");
@@ -257,7 +257,7 @@ impl Device {
         Ok(())
     }
 
-    /// Takes a region that has been checked: it now belongs to the object that is being made.
+    /// Takes a checked DMA region for the object that is being created.
     fn consume(&mut self, handle: u64) -> Region {
         self.objects.regions.remove(&handle).expect("the region was checked")
     }

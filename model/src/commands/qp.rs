@@ -36,7 +36,7 @@ mod mask {
 }
 
 impl Device {
-    /// The first of four ids. There are more of them than the settings allow queues.
+    /// Allocates four queue ids and returns the first. The settings allow fewer queues than ids.
     pub(super) fn claim_queue_id(&mut self, is_send: bool, owner: Owner) -> u32 {
         let (reuse, objects) = (self.reuse_ids(), &mut self.objects);
         let ids = if is_send { &mut objects.sq_ids } else { &mut objects.rq_ids };
@@ -62,7 +62,7 @@ impl Device {
         }
     }
 
-    /// Checks what all three create requests have. `tail` starts at their doorbell page.
+    /// Checks the fields that all three create requests share. `tail` starts at the doorbell page.
     fn qp_setup(&mut self, request: &Request, kind: Kind, tail: &[u8]) -> Result<Setup, Failure> {
         let Adapter { features, eq, error_cqes, .. } = *self.adapter(request)?;
         let parents = [8, 16, 24].map(|at| request.body.le64(at));
@@ -141,7 +141,7 @@ pub fn create_ud(device: &mut Device, request: &Request) -> Outcome {
     let mut setup = device.qp_setup(request, kind, &body[52..])?;
     let mut flags = 0;
     require!(body.len() == if request.version == 1 { 72 } else { 80 }, "not this version's size");
-    // Version 2 names a port, by its address.
+    // Version 2 of the command names a port by its MAC address.
     if request.version > 1 && !is_zero(&body[72..]) {
         require!(setup.features & feature::GSI_ON_EVERY_PORT != 0, "feature 15 is off");
         (setup.mac, flags) = (body.reversed(72), body.le16(78));
@@ -239,7 +239,7 @@ fn path(device: &mut Device, request: &Request) -> Result<Path, Failure> {
     Ok(path)
 }
 
-/// The attributes after a request, which may hold any value that a process gave.
+/// Applies a modify request to the attributes. User space can put any value in the request.
 fn changed(mut new: Attributes, body: &[u8], most_reads: u32) -> Result<Attributes, Failure> {
     for (number, name, value, range, field) in [
         (mask::ACCESS_FLAGS, "access", body.le32(132), 0..=u32::MAX, &mut new.access),

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-//! The checks that a correct driver never trips, and so no VM test would miss.
+//! Tests of the checks that a correct driver never triggers. No VM test would notice their loss.
 
 use super::*;
 use crate::bytes::{quads, words};

@@ -29,7 +29,7 @@ pub fn query_device(device: &mut Device, _: &Request) -> Outcome {
     reply([quads(&[0; 4]), words(&[ports, 1024, MAX_FRAME.into()])].concat())
 }
 
-/// Reports that it has no statistic to report.
+/// Returns a reply without any statistics.
 pub fn query_statistics(_: &mut Device, _: &Request) -> Outcome {
     done()
 }

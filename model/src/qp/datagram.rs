@@ -80,7 +80,7 @@ impl Qp {
 
     fn send_datagram(&self, bus: &mut Bus, wqe: &Wqe) -> Result<(), u32> {
         check(wqe).map_err(|text| self.malformed(bus, &text))?;
-        // The address vector is one more.
+        // The address vector takes one SGE, in addition to the two for data.
         if wqe.list.len() > 3 && bus.settings.two_ud_sges == 1 {
             return Err(vendor::MALFORMED_SEND);
         }

@@ -22,9 +22,10 @@ pub struct Management {
     queue: VecDeque<Wqe>,
     fetched: u32,
     done: u32,
-    /// The entry after those in the queue is malformed.
+    /// Whether the WQE that follows the queued ones is malformed.
     broken: bool,
-    /// For each entry whose next SQ entry has not been read: that one's SSN, PSN and FSN.
+    /// The SSN, PSN and FSN that the next SQ WQE must carry, for each MMQ WQE whose next SQ WQE has
+    /// not been read yet.
     unfenced: VecDeque<(Seq, Seq, Seq)>,
 }
 
@@ -148,7 +149,7 @@ impl Qp {
             wqe.data_unit() == 0 && !(wqe.check_sn() || wqe.check_rsn() || wqe.oob_fence()),
             "a field that only the SQ uses is set"
         );
-        // On this queue the PSN and FSN fields have changed places.
+        // An MMQ WQE has its FSN in the PSN field, and the next PSN in the FSN field.
         require!(wqe.psn() == fsn, "FSN {} where {fsn} is next", wqe.psn());
         let earliest =
             management.unfenced.back().map_or(self.requester.expected.ssn, |last| last.0);
@@ -163,7 +164,7 @@ impl Qp {
         Ok(())
     }
 
-    /// An entry without a fence overtakes the SQ, as one on a queue of its own can.
+    /// An MMQ WQE without a fence runs ahead of earlier SQ WQEs, as a separate queue allows.
     pub(super) fn run_management(&mut self, bus: &mut Bus) {
         while let Some(wqe) = self.management.queue.front() {
             if wqe.fence() && wqe.ssn().since(self.requester.oldest_ssn()) > 0 {

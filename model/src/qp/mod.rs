@@ -42,7 +42,7 @@ mod vendor {
     pub const MESSAGE_TOO_LONG: u32 = 0x102;
     pub const MALFORMED_RECEIVE: u32 = 0x109;
     pub const RESPONSE_LENGTH: u32 = 0x10f;
-    /// Plus the NAK's code, from 1 to 3.
+    /// The vendor code for a NAK is this value plus the NAK's code, from 1 to 3.
     pub const NAK: u32 = 0x160;
     pub const RNR_RETRIES: u32 = 0x164;
     pub const RETRIES: u32 = 0x1c6;
@@ -100,7 +100,7 @@ pub enum Side {
     Receive,
 }
 
-/// What is fixed when a QP is made.
+/// The properties of a QP that are fixed at its creation.
 pub struct Setup {
     pub kind: Kind,
     /// The handles of its PD, send CQ and receive CQ.
@@ -113,12 +113,12 @@ pub struct Setup {
     /// The adapter's EQ for fatal events.
     pub eq: u32,
     pub error_cqes: bool,
-    /// The address of a UD QP's port.
+    /// The MAC address of a UD QP's port.
     pub mac: Mac,
     pub fixed_size: Option<u32>,
 }
 
-/// In the encodings of the verbs API.
+/// The QP's attributes, encoded as in the verbs API.
 #[derive(Clone, Default)]
 pub struct Attributes {
     pub access: u32,
@@ -187,7 +187,7 @@ impl Qp {
         })
     }
 
-    /// Forgets all requests. The rings go back to position 0, or else stay where the driver is.
+    /// Drops all work requests. The rings restart at 0 if `rewinds`, or else at the last doorbell.
     pub fn reset(&mut self, rewinds: bool) {
         let queues = [&mut self.sq, &mut self.rq].into_iter();
         for wq in queues.chain(&mut self.mmq).chain(&mut self.reads) {
@@ -231,7 +231,8 @@ impl Qp {
         require!(id == self.rq.id, "there is no such queue");
         let mut position = self.rq.tail;
         self.rq.ring(tail)?;
-        // rdma-core's count wraps at 256, and a QP in error reads no memory.
+        // Check the WQE count only for a running kernel QP. rdma-core's count wraps at 256, and a
+        // QP in the error state reads no memory.
         if self.in_kernel() && self.state != State::Error {
             let mut added = 0;
             while self.setup.kind == Kind::Rc && position != tail {
@@ -258,7 +259,7 @@ impl Qp {
         Ok(())
     }
 
-    /// Does all that the send queues allow.
+    /// Processes the send queues as far as possible.
     pub fn advance(&mut self, bus: &mut Bus) {
         match self.setup.kind {
             _ if self.state != State::Rts => {}
@@ -328,8 +329,8 @@ impl Qp {
         }
     }
 
-    /// After the driver has asked for the error state. rdma-core flushes only after an error CQE,
-    /// and takes this code for a flush.
+    /// Handles the driver's move to the error state. rdma-core flushes only after an error CQE, and
+    /// treats this vendor code as a flush.
     pub fn disable(&mut self, bus: &mut Bus) {
         let pending = self.rq.head != self.rq.tail || self.responder.holds_receive();
         if pending && !self.responder.failed && bus.settings.error_cqe_on_disable == 1 {

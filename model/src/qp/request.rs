@@ -23,16 +23,16 @@ pub struct Request {
     pub psn: Seq,
     pub packets: u32,
     pub list: Vec<Sge>,
-    /// Of a SEND, only the length has a meaning.
+    /// The remote buffer. For a SEND, only the length is valid.
     pub remote: Sge,
     pub waits_for_reads: bool,
-    /// The MMQ must be done up to here, exclusive.
+    /// The request waits for all MMQ WQEs before this FSN.
     pub waits_for_fsn: Option<Seq>,
-    /// What the SQ and the requester RQ release when this is done.
+    /// The positions up to which the SQ and the requester RQ are released when this completes.
     pub ends: (u32, Option<u32>),
 }
 
-/// The numbers that the next WQE must carry.
+/// The sequence numbers that the next WQE must carry.
 #[derive(Default)]
 pub struct Expected {
     pub psn: Seq,

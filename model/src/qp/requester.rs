@@ -10,7 +10,7 @@ use crate::bus::Bus;
 use crate::keys::{LOCAL_READ, LOCAL_WRITE};
 use crate::roce::{Extra, Operation, Packet, Seq};
 
-/// Packets in flight, and how often among them an ACK is asked for.
+/// The maximum number of packets in flight, and the number of packets between ACK requests.
 const WINDOW: i32 = 128;
 const ACK_INTERVAL: u32 = 32;
 const RETRY_FOR_EVER: u32 = 7;
@@ -23,7 +23,7 @@ pub struct Requester {
     pub expected: Expected,
     /// The requests that are not finished, oldest first.
     pub queue: VecDeque<Request>,
-    /// The error of the WQE after those in the queue.
+    /// The vendor error of the WQE that follows the queued requests.
     pub then_fail: Option<u32>,
     armed: Option<Seq>,
     /// A PSN doorbell that has not taken effect, and when it will.
@@ -36,7 +36,7 @@ pub struct Requester {
     unsent: Seq,
     deadline: Option<Instant>,
     rnr_wait: bool,
-    /// All of these are since the last progress.
+    /// This field and those below are cleared whenever the requester makes progress.
     retries: u32,
     rnr_retries: u32,
     probing: bool,
@@ -93,7 +93,7 @@ impl Qp {
         let requester = &mut self.requester;
         match requester.then_fail {
             _ if self.state != State::Rts => {}
-            // An error CQE vouches for all before it, so it waits until that is acknowledged.
+            // An error CQE implies that earlier requests succeeded, so it waits for their ACKs.
             Some(code) if requester.queue.is_empty() => self.fail(bus, Side::Send, code),
             _ if requester.next == requester.unacknowledged || self.attributes.timeout == 0 => {}
             _ => {
@@ -180,7 +180,7 @@ impl Qp {
         Ok(())
     }
 
-    /// Acknowledges all before `end`, which lies within or just after the oldest request.
+    /// Acknowledges all PSNs before `end`, which lies within or just after the oldest request.
     fn progress(&mut self, end: Seq) {
         let requester = &mut self.requester;
         requester.unacknowledged = end;
@@ -200,7 +200,7 @@ impl Qp {
         }
     }
 
-    /// Acknowledges all before `end`. Returns false if a READ without its data stands in the way.
+    /// Acknowledges all PSNs before `end`. Returns false if it stops at a READ that lacks its data.
     fn acknowledge(&mut self, bus: &mut Bus, end: Seq) -> bool {
         while end.since(self.requester.unacknowledged) > 0 {
             let Some(request) = self.requester.queue.front() else { return false };
@@ -228,7 +228,7 @@ impl Qp {
         }
         let is_retried =
             packet.operation == Operation::Acknowledge && (0x20..=0x60).contains(&packet.syndrome);
-        // rdma-core does not arm again after such a CQE, so the request stands.
+        // rdma-core does not ring the PSN doorbell again after such a CQE, so the QP stays armed.
         if is_retried && self.requester.armed.is_some() && bus.settings.nak_cqes == 1 {
             let words = [cqe::ACKNOWLEDGED, u32::from(packet.syndrome) << 24, packet.psn.get()];
             bus.post_cqe(self.setup.send_cq, self.rq.id | 1, false, &words);

@@ -44,7 +44,7 @@ impl Responder {
 
 enum Refusal {
     NotReady,
-    /// The syndrome for the peer, and the vendor code for the driver.
+    /// The NAK syndrome for the peer, and the vendor code for the driver.
     Fatal(u8, u32),
 }
 
@@ -76,7 +76,8 @@ impl Qp {
             _ => {
                 bus.report.counters.rx_duplicates += 1;
                 if packet.operation == Operation::Read {
-                    // The data may have been sent already, and its MR be gone since.
+                    // Ignore an error. The data may have been sent already, and the MR destroyed
+                    // since.
                     self.send_read_data(bus, packet).ok();
                 } else if packet.ack_request {
                     self.answer(bus, expected.previous(), ACK);
