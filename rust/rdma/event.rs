@@ -13,7 +13,10 @@ use crate::bindings;
 use core::{mem::ManuallyDrop, ptr::NonNull};
 use kernel::{
     prelude::*,
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    sync::{
+        atomic::{Acquire, AtomicFlag, Release},
+        new_spinlock_irq, Arc, SpinLockIrq,
+    },
 };
 
 /// # Invariants
@@ -25,7 +28,16 @@ struct Target<C>(Option<NonNull<C>>);
 unsafe impl<C> Send for Target<C> {}
 
 /// A revocable pointer to a verbs object. Its lock is held while a handler runs.
-pub(crate) struct EventTarget<C>(Arc<SpinLockIrq<Target<C>>>);
+pub(crate) struct EventTarget<C>(Arc<Shared<C>>);
+
+#[pin_data]
+struct Shared<C> {
+    #[pin]
+    target: SpinLockIrq<Target<C>>,
+    /// Whether a CQ's completion handler is ready. `ib_alloc_cq` sets the handler up only after the
+    /// create verb has returned.
+    may_complete: AtomicFlag,
+}
 
 impl<C> Clone for EventTarget<C> {
     fn clone(&self) -> Self {
@@ -36,7 +48,7 @@ impl<C> Clone for EventTarget<C> {
 impl<C> EventTarget<C> {
     /// Calls `deliver` with the live object, unless the gate is closed.
     fn with(&self, deliver: impl FnOnce(*mut C)) {
-        let target = self.0.lock();
+        let target = self.0.target.lock();
         if let Some(object) = target.0 {
             deliver(object.as_ptr());
         }
@@ -50,8 +62,11 @@ impl<C> EventGate<C> {
     /// Creates a closed gate.
     pub(crate) fn new() -> Result<Self> {
         // INVARIANT: There is no pointer.
-        let target = new_spinlock_irq!(Target(None));
-        Ok(Self(EventTarget(Arc::pin_init(target, GFP_KERNEL)?)))
+        let shared = pin_init!(Shared {
+            target <- new_spinlock_irq!(Target(None)),
+            may_complete: AtomicFlag::new(false),
+        });
+        Ok(Self(EventTarget(Arc::pin_init(shared, GFP_KERNEL)?)))
     }
 
     pub(crate) fn target(&self) -> EventTarget<C> {
@@ -66,12 +81,24 @@ impl<C> EventGate<C> {
     /// succeed, because ib_uverbs frees an object's queued events only in the destroy verb.
     pub(crate) unsafe fn open(&self, object: *mut C) {
         // INVARIANT: The object is valid until `drop` closes the gate.
-        self.0 .0.lock().0 = NonNull::new(object);
+        self.0 .0.target.lock().0 = NonNull::new(object);
     }
 
     /// Waits for a running handler, and lets no other start.
     pub(crate) fn close(&self) {
-        self.0 .0.lock().0 = None;
+        self.0 .0.target.lock().0 = None;
+    }
+}
+
+impl EventGate<bindings::ib_cq> {
+    /// Lets completion events reach the CQ.
+    ///
+    /// # Safety
+    ///
+    /// The CQ's completion handler must be set up.
+    #[inline]
+    pub(crate) unsafe fn allow_completions(&self) {
+        self.0 .0.may_complete.store(true, Release);
     }
 }
 
@@ -86,9 +113,13 @@ impl<C> Drop for EventGate<C> {
 pub struct CqEvents(pub(crate) EventTarget<bindings::ib_cq>);
 
 impl CqEvents {
-    /// Calls the completion handler.
+    /// Calls the completion handler. It does nothing for a kernel CQ that has never been armed.
     pub fn completion(&self) {
+        if !self.0 .0.may_complete.load(Acquire) {
+            return;
+        }
         // SAFETY: By the invariant of `Target` the CQ is live, and its handler may be called.
+        // `may_complete` shows that the handler is set up.
         self.0.with(|cq| unsafe {
             if let Some(handler) = (*cq).comp_handler {
                 handler(cq, (*cq).cq_context);

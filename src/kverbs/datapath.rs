@@ -213,11 +213,11 @@ impl QpDatapath {
     }
 
     #[inline(always)]
-    pub(super) fn post_datagram(
+    pub(super) fn post_datagram<'r>(
         &self,
-        queue: &mut DatagramQueue<KernelHost>,
-        id: NewWrId<'_>,
-        wr: SendWr<'_>,
+        queue: &'r mut DatagramQueue<KernelHost>,
+        id: NewWrId<'r>,
+        wr: SendWr<'r>,
     ) -> Result {
         let to = wr.destination()?;
         let to = Destination {
@@ -230,11 +230,11 @@ impl QpDatapath {
     }
 
     #[inline(always)]
-    fn post_connected(
+    fn post_connected<'r>(
         &self,
-        queue: &mut ConnectedQueue<KernelHost>,
-        id: NewWrId<'_>,
-        wr: SendWr<'_>,
+        queue: &'r mut ConnectedQueue<KernelHost>,
+        id: NewWrId<'r>,
+        wr: SendWr<'r>,
     ) -> Result {
         let flags = self.flags(&wr);
         let remote = |at: wr::Remote| Remote {
@@ -269,16 +269,18 @@ impl QpDatapath {
         let mut queues = self.queues.lock();
         let result = match queues.sender() {
             Sender::Datagram(queue) => {
-                list.try_for_each(|id, wr| self.post_datagram(queue, id, wr))
+                list.try_for_each(queue, |queue, id, wr| self.post_datagram(queue, id, wr))
             }
             Sender::Connected(queue) => {
-                list.try_for_each(|id, wr| self.post_connected(queue, id, wr))
+                list.try_for_each(queue, |queue, id, wr| self.post_connected(queue, id, wr))
             }
             Sender::Flushing(shadow) => {
                 self.send_cq.schedule_flush(self);
                 // The opcode of a failed completion is undefined. It is not checked either, because
                 // `ib_drain_sq` posts an RDMA WRITE even to a datagram QP.
-                list.try_for_each(|id, _| shadow.post_flushed(id, Opcode::Send).map_err(errno))
+                list.try_for_each(shadow, |shadow, id, _| {
+                    shadow.post_flushed(id, Opcode::Send).map_err(errno)
+                })
             }
             Sender::Closed => Err(EINVAL),
         };
@@ -289,8 +291,9 @@ impl QpDatapath {
     #[inline]
     pub(super) fn post_recv(&self, list: &mut Receives<'_>) -> Result {
         let mut queues = self.queues.lock();
-        let result =
-            list.try_for_each(|id, list| queues.post_receive(id, sges(list)).map_err(errno));
+        let result = list.try_for_each(&mut *queues, |queues, id, list| {
+            queues.post_receive(id, sges(list)).map_err(errno)
+        });
         queues.ring_receive_doorbell();
         if queues.has_failed() {
             self.receive_cq.schedule_flush(self);

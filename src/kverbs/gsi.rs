@@ -240,7 +240,7 @@ pub(super) fn post_send(qp: &QpDatapath, list: &mut Sends<'_>, addresses: &Addre
         drop(queues);
         return qp.post_send(list);
     };
-    let result = list.try_for_each(|id, wr| {
+    let result = list.try_for_each(queue, |queue, id, wr| {
         if qp.refuses_sends.load(Relaxed) {
             return Err(ENETDOWN);
         }
@@ -269,9 +269,11 @@ pub(super) fn post_send(qp: &QpDatapath, list: &mut Sends<'_>, addresses: &Addre
 #[inline(never)]
 pub(super) fn post_recv(qp: &QpDatapath, list: &mut Receives<'_>) -> Result {
     let mut queues = qp.queues.lock();
-    let result = list.try_for_each(|id, list| match queues.post_receive(id, sges(list)) {
-        Err(PostError::Full) => Ok(()),
-        result => result.map_err(errno),
+    let result = list.try_for_each(&mut *queues, |queues, id, list| {
+        match queues.post_receive(id, sges(list)) {
+            Err(PostError::Full) => Ok(()),
+            result => result.map_err(errno),
+        }
     });
     if queues.has_failed() {
         qp.schedule_flush();

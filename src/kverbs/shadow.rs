@@ -25,7 +25,7 @@ impl WrFifo {
 }
 
 impl Fifo for WrFifo {
-    type NewId<'a> = NewWrId<'a>;
+    type NewId<'r> = NewWrId<'r>;
     type Id<'a> = WrId<'a>;
 
     #[inline(always)]
@@ -39,7 +39,11 @@ impl Fifo for WrFifo {
     }
 
     #[inline(always)]
-    fn push(&mut self, id: NewWrId<'_>, wqe: ShadowWqe) -> Result<&mut ShadowWqe, PostError> {
+    fn push<'r>(
+        &'r mut self,
+        id: NewWrId<'r>,
+        wqe: ShadowWqe,
+    ) -> Result<&'r mut ShadowWqe, PostError> {
         self.0.push(id, wqe).ok_or(PostError::Full)
     }
 

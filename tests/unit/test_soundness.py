@@ -20,6 +20,7 @@ HOLES = {
     "complete_after_reset": r"E0499.*cannot borrow `\*queue` as mutable more than once",
     "keep_unposted_wr_id": r"E0521.*borrowed data escapes outside of closure",
     "post_twice": r"E0382.*use of moved value: `id`",
+    "complete_while_posting": r"E0499.*cannot borrow `\*queue` as mutable more than once",
     "forget_registration": r"E0603.*module `registration` is private",
     "call_with_bus_addresses": r"E0277.*CreateDmaRegion: [\w:]*PlainCommand` is not satisfied",
     "create_with_bus_addresses": r"E0277.*CreateDmaRegion: [\w:]*CreateCommand<0>` is not satisf",

@@ -308,7 +308,11 @@ impl<H: Host> WorkQueues<H> {
     ///
     /// [`PostError::Invalid`] for too many SGEs or a QP in RESET, and [`PostError::Full`].
     #[inline(always)]
-    pub fn post_receive(&mut self, id: NewId<'_, H>, sges: impl Sges) -> Result<(), PostError> {
+    pub fn post_receive<'r>(
+        &'r mut self,
+        id: NewId<'r, H>,
+        sges: impl Sges,
+    ) -> Result<(), PostError> {
         match self.state {
             State::Receiving | State::Sending | State::Paused(_) => {
                 self.receive.post(&self.doorbells, id, sges)

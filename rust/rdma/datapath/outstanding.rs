@@ -113,11 +113,29 @@ impl Drop for QpLinks {
 pub struct QueuePermit(Arc<Link>, QueueTag);
 
 /// The id of a work request that is being posted. [`Outstanding::push`] consumes it.
-pub struct NewWrId<'a> {
-    pub(super) id: u64,
-    pub(super) queue: QueueTag,
+///
+/// A consumer may free a request, its MR and its address handle as soon as the request completes.
+/// The provider can use all of them for `'r`. So `push` borrows the queue for the whole of `'r`, and
+/// no other CPU can complete the request meanwhile.
+pub struct NewWrId<'r> {
+    id: u64,
+    queue: QueueTag,
     /// Tells the list that it must report the request as posted.
-    pub(super) is_outstanding: &'a mut bool,
+    is_outstanding: &'r mut bool,
+    /// Makes the type invariant, so that `'r` cannot be shortened.
+    _request: PhantomData<fn(&'r ()) -> &'r ()>,
+}
+
+impl<'r> NewWrId<'r> {
+    #[inline(always)]
+    pub(super) fn new(id: u64, queue: QueueTag, is_outstanding: &'r mut bool) -> Self {
+        Self {
+            id,
+            queue,
+            is_outstanding,
+            _request: PhantomData,
+        }
+    }
 }
 
 /// The id of a work request that has left its [`Outstanding`] queue.
@@ -224,7 +242,7 @@ impl<T: Copy + Default> Outstanding<T> {
     /// The consumer is then told that the request was posted, whatever the provider returns.
     /// The result is `None` if the queue is full, or if the request is for another work queue.
     #[inline(always)]
-    pub fn push(&mut self, id: NewWrId<'_>, data: T) -> Option<&mut T> {
+    pub fn push<'r>(&'r mut self, id: NewWrId<'r>, data: T) -> Option<&'r mut T> {
         let index = self.head;
         if index.wrapping_sub(self.tail) >= self.depth || id.queue != self.tag {
             return None;

@@ -31,15 +31,9 @@ unsafe fn sges<'a>(first: *const *mut Sge, count: c_int) -> Result<&'a [Sge]> {
     }
 }
 
-/// Calls `post` with the token for `id`. An error counts only if the request is not outstanding.
+/// Returns the result of a post. An error counts only if the request is not outstanding.
 #[inline(always)]
-fn post_one(id: u64, queue: QueueTag, post: impl FnOnce(NewWrId<'_>) -> Result) -> Result {
-    let mut is_outstanding = false;
-    let result = post(NewWrId {
-        id,
-        queue,
-        is_outstanding: &mut is_outstanding,
-    });
+fn outcome(is_outstanding: bool, result: Result) -> Result {
     if is_outstanding {
         Ok(())
     } else {
@@ -78,14 +72,21 @@ impl Receives<'_> {
         self.next
     }
 
-    /// Calls `post` with the id and the SGEs of each work request.
+    /// Calls `post` with `queue`, and with the id and the SGEs of each work request.
+    ///
+    /// `queue` must lead to the [`Outstanding`](super::outstanding::Outstanding) queue. See
+    /// [`NewWrId`] for the reason.
     ///
     /// # Errors
     ///
     /// The first error of `post`, or `EINVAL` for a negative number of SGEs. That request and
     /// those behind it stay in the list.
     #[inline(always)]
-    pub fn try_for_each(&mut self, mut post: impl FnMut(NewWrId<'_>, &[Sge]) -> Result) -> Result {
+    pub fn try_for_each<Q>(
+        &mut self,
+        queue: &mut Q,
+        mut post: impl for<'r> FnMut(&'r mut Q, NewWrId<'r>, &'r [Sge]) -> Result,
+    ) -> Result {
         while !self.next.is_null() {
             let wr = self.next;
             // SAFETY: By the type invariant `wr` is a well-formed receive, which has all these
@@ -98,7 +99,10 @@ impl Receives<'_> {
                     (*wr).next,
                 )
             };
-            post_one(id, self.queue, |id| post(id, sges))?;
+            let mut is_outstanding = false;
+            let id = NewWrId::new(id, self.queue, &mut is_outstanding);
+            let result = post(queue, id, sges);
+            outcome(is_outstanding, result)?;
             // INVARIANT: The rest of a well-formed list is well formed.
             self.next = next;
         }
@@ -147,15 +151,19 @@ impl<Mr, Ah> Sends<'_, Mr, Ah> {
         self.next
     }
 
-    /// Calls `post` with the id and the contents of each work request.
+    /// Calls `post` with `queue`, and with the id and the contents of each work request.
+    ///
+    /// `queue` must lead to the [`Outstanding`](super::outstanding::Outstanding) queue. See
+    /// [`NewWrId`] for the reason.
     ///
     /// # Errors
     ///
     /// The first error of `post`. That request and those behind it stay in the list.
     #[inline(always)]
-    pub fn try_for_each(
+    pub fn try_for_each<Q>(
         &mut self,
-        mut post: impl FnMut(NewWrId<'_>, SendWr<'_, Mr, Ah>) -> Result,
+        queue: &mut Q,
+        mut post: impl for<'r> FnMut(&'r mut Q, NewWrId<'r>, SendWr<'r, Mr, Ah>) -> Result,
     ) -> Result {
         while !self.next.is_null() {
             let raw = self.next;
@@ -171,7 +179,10 @@ impl<Mr, Ah> Sends<'_, Mr, Ah> {
                 is_datagram: self.is_datagram,
                 _request: PhantomData,
             };
-            post_one(id, self.queue, |id| post(id, wr))?;
+            let mut is_outstanding = false;
+            let id = NewWrId::new(id, self.queue, &mut is_outstanding);
+            let result = post(queue, id, wr);
+            outcome(is_outstanding, result)?;
             // INVARIANT: The rest of the list satisfies the invariant too.
             self.next = next;
         }

@@ -34,7 +34,7 @@ pub struct Config<'a> {
 ///
 /// # Errors
 ///
-/// - `EINVAL` if the name contains a `%`, or if `config.vectors` does not fit an `int`.
+/// - `EINVAL` if the name contains a `%`, or if `config.vectors` is zero or does not fit an `int`.
 /// - `ENOMEM` if an allocation fails.
 /// - The errors of `ib_register_device`.
 pub fn register<P: Provider>(
@@ -89,8 +89,8 @@ impl<P: Provider> Registration<P> {
         config: Config<'_>,
         data: impl PinInit<P>,
     ) -> Result<Self> {
-        // ib_core uses the name as a format string.
-        if config.name.to_bytes().contains(&b'%') {
+        // ib_core uses the name as a format string, and divides by the number of vectors.
+        if config.name.to_bytes().contains(&b'%') || config.vectors == 0 {
             return Err(EINVAL);
         }
         let name = CString::try_from_fmt(fmt!("{}_%d", config.name))?;

@@ -227,13 +227,17 @@ impl WorkQueue {
         added.map(|()| Self { queue, cq }).or(Err(ENOMEM))
     }
 
-    fn post(&self, id: NewWrId<'_>) -> Result {
-        self.queue.lock().push(id, ()).ok_or(ENOMEM)?;
+    fn post(&self, list: impl FnOnce(&mut Outstanding<()>) -> Result) -> Result {
+        let result = list(&mut self.queue.lock());
         if mem::take(&mut self.cq.0.state.lock().armed) {
             self.cq.0.start(Delta::ZERO);
         }
-        Ok(())
+        result
     }
+}
+
+fn push<'r>(queue: &'r mut Outstanding<()>, id: NewWrId<'r>) -> Result {
+    queue.push(id, ()).map(drop).ok_or(ENOMEM)
 }
 
 impl Drop for WorkQueue {
@@ -295,10 +299,12 @@ impl qp::Operations<Example> for Qp {
     }
 
     fn post_send(&self, list: &mut Sends<'_, Mr, Unsupported>) -> Result {
-        list.try_for_each(|id, _| self.send.post(id))
+        self.send
+            .post(|queue| list.try_for_each(queue, |queue, id, _| push(queue, id)))
     }
 
     fn post_recv(&self, list: &mut Receives<'_>) -> Result {
-        list.try_for_each(|id, _| self.receive.post(id))
+        self.receive
+            .post(|queue| list.try_for_each(queue, |queue, id, _| push(queue, id)))
     }
 }

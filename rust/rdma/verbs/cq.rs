@@ -150,6 +150,10 @@ unsafe extern "C" fn create_cq<P: Provider>(
             has_channel: user.is_some() && unsafe { !(*raw).cq_context.is_null() },
             events: CqEvents(gate.target()),
         };
+        if user.is_some() {
+            // SAFETY: uverbs sets the completion handler before it calls this verb.
+            unsafe { gate.allow_completions() };
+        }
         let provider = P::Cq::new(device, attr, user)?;
         // SAFETY: ib_core allocated `size_ib_cq` bytes. It calls `destroy_cq`, which drops the
         // gate, before it frees them. The verb cannot fail from here on.
@@ -208,8 +212,10 @@ unsafe extern "C" fn req_notify_cq<P: Provider>(
     };
     let report_missed = flags.0 & Flags::IB_CQ_REPORT_MISSED_EVENTS.0 != 0;
     // SAFETY: The caller of `ib_req_notify_cq` passes a live CQ.
-    let cq = unsafe { from_raw::<P>(raw) };
-    from_result(|| Ok((cq.req_notify(notify)? && report_missed).into()))
+    let cq = unsafe { Cq::<P>::data(raw) };
+    // SAFETY: A consumer arms a CQ only when it is ready for the event.
+    unsafe { cq.gate.allow_completions() };
+    from_result(|| Ok((cq.provider.req_notify(notify)? && report_missed).into()))
 }
 
 /// # Safety

@@ -152,9 +152,9 @@ impl<H: Host> ConnectedQueue<H> {
     ///
     /// [`PostError::Invalid`] for too many SGEs or bytes, and [`PostError::Full`].
     #[inline(always)]
-    pub fn post(
-        &mut self,
-        id: NewId<'_, H>,
+    pub fn post<'r>(
+        &'r mut self,
+        id: NewId<'r, H>,
         flags: SendFlags,
         transfer: Transfer,
         sges: impl Sges,
@@ -251,9 +251,9 @@ impl<H: Host> ConnectedQueue<H> {
     ///
     /// [`PostError::Full`].
     #[inline(always)]
-    pub fn manage(
-        &mut self,
-        id: NewId<'_, H>,
+    pub fn manage<'r>(
+        &'r mut self,
+        id: NewId<'r, H>,
         flags: SendFlags,
         request: Management,
     ) -> Result<(), PostError> {

@@ -78,9 +78,9 @@ impl<H: Host> DatagramQueue<H> {
     ///
     /// [`PostError::Invalid`] for too many SGEs, and [`PostError::Full`].
     #[inline(always)]
-    pub fn post(
-        &mut self,
-        id: NewId<'_, H>,
+    pub fn post<'r>(
+        &'r mut self,
+        id: NewId<'r, H>,
         flags: SendFlags,
         to: Destination,
         sges: impl Sges,

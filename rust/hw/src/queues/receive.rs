@@ -41,10 +41,10 @@ impl<H: Host> ReceiveQueue<H> {
     }
 
     #[inline(always)]
-    pub(super) fn post(
-        &mut self,
+    pub(super) fn post<'r>(
+        &'r mut self,
         doorbells: &H::Doorbells,
-        id: NewId<'_, H>,
+        id: NewId<'r, H>,
         sges: impl Sges,
     ) -> Result<(), PostError> {
         if sges.len() > self.max_sges as usize {
@@ -63,7 +63,8 @@ impl<H: Host> ReceiveQueue<H> {
         entry.length = room.get();
         self.doorbell_count = self.doorbell_count.wrapping_add(self.credit);
         if self.doorbell_count == u8::MAX {
-            self.ring_doorbell(doorbells);
+            let count = core::mem::take(&mut self.doorbell_count);
+            self.ring.ring_doorbell(doorbells, Register::Receive, count);
         }
         Ok(())
     }

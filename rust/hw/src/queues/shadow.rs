@@ -62,8 +62,10 @@ impl ShadowWqe {
 /// The ids are opaque, so this crate can neither forge nor repeat one. Entries have indices, which
 /// count from the latest [`Fifo::clear`] and wrap at 2^32.
 pub trait Fifo {
-    /// The id of a work request that is being posted.
-    type NewId<'a>;
+    /// The id of a work request that is being posted, and that the poster can read for `'r`.
+    type NewId<'r>
+    where
+        Self: 'r;
     /// The id of a work request that has left the FIFO. A [`Sink`] consumes it.
     type Id<'a>
     where
@@ -80,7 +82,11 @@ pub trait Fifo {
     /// # Errors
     ///
     /// [`PostError::Full`] if the FIFO has no room.
-    fn push(&mut self, id: Self::NewId<'_>, wqe: ShadowWqe) -> Result<&mut ShadowWqe, PostError>;
+    fn push<'r>(
+        &'r mut self,
+        id: Self::NewId<'r>,
+        wqe: ShadowWqe,
+    ) -> Result<&'r mut ShadowWqe, PostError>;
 
     /// The entry at `index`, if there is one.
     fn get(&self, index: u32) -> Option<&ShadowWqe>;
@@ -125,7 +131,11 @@ impl<F: Fifo> ShadowQueue<F> {
     /// # Errors
     ///
     /// [`PostError::Full`] if the queue is full.
-    pub fn post_flushed(&mut self, id: F::NewId<'_>, opcode: Opcode) -> Result<(), PostError> {
+    pub fn post_flushed<'r>(
+        &'r mut self,
+        id: F::NewId<'r>,
+        opcode: Opcode,
+    ) -> Result<(), PostError> {
         let wqe = ShadowWqe {
             mark: ShadowWqe::UNSENT,
             opcode,
