@@ -72,7 +72,7 @@ class Boot:
         """
         fixed = Options(**options)
         if "rust" in drivers:
-            products.driver(kernels.named(fixed.kernel))
+            products.driver(kernels.named(fixed.kernel, fixed.series))
         kind = (fixed, drivers[0] == "rxe", "rxe" in drivers[1:])
         rig = (None if fresh else self.shared.get(kind)) or Rig(fixed)
         if not fresh:

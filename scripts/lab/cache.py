@@ -61,6 +61,10 @@ def locked(name: str) -> Iterator[None]:
         yield
 
 
+def is_cached(name: str) -> bool:
+    return (CACHE / name).is_dir() and (CACHE / f"{name}.done").exists()
+
+
 def cached(name: str, make: Callable[[Path], None], update: str | None = None) -> Path:
     """Returns the cache directory `name`, which `make` fills unless it has done so before.
 
@@ -70,7 +74,7 @@ def cached(name: str, make: Callable[[Path], None], update: str | None = None) -
     directory = CACHE / name
     stamp = CACHE / f"{name}.done"
     with locked(name):
-        if not (directory.is_dir() and stamp.exists() and stamp.read_text() == (update or "")):
+        if not (is_cached(name) and stamp.read_text() == (update or "")):
             stamp.unlink(missing_ok=True)
             if update is None and directory.exists():
                 shutil.rmtree(directory)

@@ -101,7 +101,8 @@ class Guest:
         if driver == "rxe":
             load = "modprobe rdma_rxe"
             if self.machine.kernel.name == "stock":
-                load = f"modprobe -a udp_tunnel ip6_udp_tunnel && insmod {products.soft_roce()}"
+                file = products.soft_roce(self.machine.kernel)
+                load = f"modprobe -a udp_tunnel ip6_udp_tunnel && insmod {file}"
             self.run(f"[ -d /sys/module/rdma_rxe ] || {{ {load}; }}")
             start = "[ -d /sys/class/infiniband/rxe0 ] || rdma link add rxe0 type rxe netdev eth0"
         else:

@@ -1,56 +1,143 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The two kernels: Debian's stock cloud kernel, and a sanitizer build of the same source."""
+"""Debian's stock cloud kernel of each series, and a sanitizer build of the default series."""
 
 import dataclasses
 import functools
 import os
+import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 from . import root
-from .archive import Suite
-from .cache import PROJECT, Command, Failure, cached, key, step
+from .archive import Suite, numbers
+from .cache import CACHE, PROJECT, Command, Failure, cached, is_cached, key, locked, say, step
 
-SERIES = "7.3"
 FLAVOUR = "cloud-amd64"
 JOBS = f"-j{len(os.sched_getaffinity(0))}"
 METADATA_SCRIPTS = [PROJECT / "scripts/rebuild-metadata", PROJECT / "scripts/metadata.mk"]
+TESTED = PROJECT / "config/tested-series"
+VARIABLE = "MANA_RDMA_SERIES"
+PARTS = ("base", "binary-unsigned", "modules", "headers")
+"""A stock kernel is its source, and the package linux-PART-RELEASE for each of these."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str
+    label: str
+    """Tells what is built for this kernel from what is built for others, in build/."""
     release: str
     image: Path
     modules: Path
     """The directory that a guest sees as /lib/modules."""
+    source: Path
     build: Path
     """The KDIR for external modules."""
-    make_flags: tuple[str, ...]
+    make_flags: tuple[str, ...] = ()
 
 
-def newest(backports: Suite, *parts: str) -> tuple[str, str]:
-    """The version and release of the newest kernel that has its source and linux-PART-RELEASE."""
-    for version in backports.versions(f"linux-source-{SERIES}"):
-        release = f"{version.split('-')[0]}+deb13-{FLAVOUR}"
-        if all(version in backports.versions(f"linux-{part}-{release}") for part in parts):
-            return version, release
-    raise Failure(
-        f"{backports.name} has no complete Linux {SERIES}: "
-        "set SERIES in scripts/lab/kernels.py to a series that it has"
-    )
+def checked(text: str, origin: str) -> str:
+    """`text`, which must be the name of a series. `origin` is where the user wrote it."""
+    if not re.fullmatch(r"[0-9]+\.[0-9]+", text):
+        raise Failure(f"{origin}: {text!r} is not a Linux series, which is two numbers as in 7.3")
+    return text
 
 
-def _fetch(directory: Path) -> None:
-    backports = Suite(f"{root.SUITE}-backports")
-    parts = ("base", "binary-unsigned", "modules", "headers")
-    version, release = newest(backports, *parts)
-    names = [*(f"linux-{part}-{release}" for part in parts), f"linux-source-{SERIES}"]
-    backports.unpack((f"{name}={version}" for name in names), directory)
-    archive = directory / f"usr/src/linux-source-{SERIES}.tar.xz"
+def tested() -> list[str]:
+    """The series of config/tested-series, oldest first."""
+    try:
+        lines = TESTED.read_text(errors="replace").splitlines()
+    except OSError as error:
+        raise Failure(f"cannot read the list of tested series: {error}") from error
+    words = filter(None, (line.partition("#")[0].strip() for line in lines))
+    if found := {checked(word, str(TESTED)) for word in words}:
+        return sorted(found, key=numbers)
+    raise Failure(f"{TESTED} lists no series: add one, such as 7.3")
+
+
+@functools.cache
+def backports() -> Suite:
+    return Suite(f"{root.SUITE}-backports")
+
+
+def releases(suite: Suite, series: str, *parts: str) -> Iterator[tuple[str, str]]:
+    """The version and release of each kernel that has its source and linux-PART-RELEASE.
+
+    The newest comes first.
+    """
+    for version in suite.versions(f"linux-source-{series}"):
+        for name in suite.names(f"linux-headers-{version.split('-')[0]}+"):
+            release = name.removeprefix("linux-headers-")
+            if release.endswith(f"-{FLAVOUR}") and all(
+                version in suite.versions(f"linux-{part}-{release}") for part in parts
+            ):
+                yield version, release
+
+
+def offered(suite: Suite) -> list[str]:
+    """The series of which `suite` has a complete kernel, oldest first."""
+    names = (name.removeprefix("linux-source-") for name in suite.names("linux-source-"))
+    return sorted((name for name in names if any(releases(suite, name, *PARTS))), key=numbers)
+
+
+def newest(suite: Suite, series: str, *parts: str) -> tuple[str, str]:
+    """The first of `releases`."""
+    for found in releases(suite, series, *parts):
+        return found
+    others = " or ".join(other for other in offered(suite) if other != series)
+    cure = f"choose {others}" if others else "set DEBIAN_MIRROR to a mirror that has one"
+    raise Failure(f"{suite.name} has no complete Linux {series}: {cure}")
+
+
+def _ask_archive(wanted: list[str]) -> str:
+    if not (choices := offered(backports())):
+        raise Failure(
+            f"{backports().name} has no complete Linux kernel: "
+            "set DEBIAN_MIRROR to a mirror that has one"
+        )
+    return ([choice for choice in choices if choice in wanted] or choices)[-1]
+
+
+@functools.cache
+def default_series() -> str:
+    """The newest tested series that the archive has, or else the newest that it has.
+
+    Reading the archive's index is slow, so an answer stands for as long as its kernel is cached.
+    """
+    wanted = tested()
+    if is_cached(f"linux-{wanted[-1]}"):
+        return wanted[-1]
+    answer = CACHE / f"series-{key(*wanted)}"
+    with locked(answer.name):
+        if not (answer.exists() and is_cached(f"linux-{answer.read_text()}")):
+            answer.write_text(_ask_archive(wanted))
+        choice = answer.read_text()
+    if choice not in wanted:
+        say(f"The archive has no tested Linux ({', '.join(wanted)}): trying {choice}, its newest")
+    return choice
+
+
+def series() -> str:
+    """The series of the stock kernel: that of MANA_RDMA_SERIES, or else the default."""
+    return _chosen(None)
+
+
+def _chosen(series: str | None) -> str:
+    if series is not None:
+        return checked(series, "series")
+    value = os.environ.get(VARIABLE, "").strip()
+    return checked(value, VARIABLE) if value else default_series()
+
+
+def fetch(suite: Suite, series: str, version: str, release: str, directory: Path) -> None:
+    """Unpacks a kernel's packages and its source into a cache directory."""
+    names = [*(f"linux-{part}-{release}" for part in PARTS), f"linux-source-{series}"]
+    suite.unpack((f"{name}={version}" for name in names), directory)
+    archive = directory / f"usr/src/linux-source-{series}.tar.xz"
     step(
-        "Unpacking the kernel source",
+        f"Unpacking the source of Linux {release}",
         root.enter(["tar", "-xf", archive.name, "--no-same-owner"], cwd=root.inner(archive.parent)),
     )
     archive.unlink()
@@ -59,41 +146,54 @@ def _fetch(directory: Path) -> None:
 
 
 @functools.cache
-def _packages() -> Path:
-    return cached(f"linux-{SERIES}", _fetch)
+def _packages(series: str) -> Path:
+    def make(directory: Path) -> None:
+        fetch(backports(), series, *newest(backports(), series, *PARTS), directory)
+
+    if not is_cached(f"linux-{series}"):
+        # A series that the archive lacks leaves no directory behind.
+        newest(backports(), series, *PARTS)
+    return cached(f"linux-{series}", make)
 
 
-def source() -> Path:
-    return _packages() / f"usr/src/linux-source-{SERIES}"
+def source(series: str | None = None) -> Path:
+    series = _chosen(series)
+    return _packages(series) / f"usr/src/linux-source-{series}"
 
 
 def _make(build: Path, *arguments: str) -> Command:
-    make: Command = ["make", "-C", root.inner(source()), f"O={root.inner(build)}", JOBS]
-    return root.enter([*make, *arguments])
+    tree = root.inner(source(default_series()))
+    return root.enter(["make", "-C", tree, f"O={root.inner(build)}", JOBS, *arguments])
+
+
+def stock(series: str | None = None) -> Kernel:
+    """Debian's binaries and headers. The Rust metadata is rebuilt as on a user's machine."""
+    return _stock(_chosen(series))
 
 
 @functools.cache
-def stock() -> Kernel:
-    """Debian's binaries and headers. The Rust metadata is rebuilt as on a user's machine."""
-    packages = _packages()
+def _stock(series: str) -> Kernel:
+    packages = _packages(series)
     release = (packages / "release").read_text()
 
     def prepare(tree: Path) -> None:
         # The headers have relative links into linux-kbuild, so both must be under one /usr.
         unpacked, headers = tree / "packages", f"usr/src/linux-headers-{release}"
         shutil.copytree(packages / headers, unpacked / headers, symlinks=True)
-        kbuild = f"linux-kbuild-{release.removesuffix(f'-{FLAVOUR}')}"
-        Suite(f"{root.SUITE}-backports").unpack([kbuild], unpacked)
-        (tree / "source").symlink_to(root.inner(source()))
+        backports().unpack([f"linux-kbuild-{release.removesuffix(f'-{FLAVOUR}')}"], unpacked)
+        (tree / "source").symlink_to(root.inner(source(series)))
         command: Command = ["scripts/rebuild-metadata", root.inner(unpacked / headers)]
         step(
-            "Rebuilding the stock kernel's Rust metadata", root.enter([*command, root.inner(tree)])
+            f"Rebuilding the Rust metadata of Linux {release}",
+            root.enter([*command, root.inner(tree)]),
         )
         shutil.rmtree(unpacked)
 
     tree = cached(f"kdir-{release}-{key(*map(Path.read_text, METADATA_SCRIPTS))}", prepare)
-    image = packages / f"usr/lib/modules/{release}/vmlinuz.unsigned"
-    return Kernel("stock", release, image, packages / "usr/lib/modules", tree / "build", ())
+    modules = packages / "usr/lib/modules"
+    image = modules / release / "vmlinuz.unsigned"
+    label = f"stock-{series}"
+    return Kernel("stock", label, release, image, modules, source(series), tree / "build")
 
 
 def _settings(config: Path) -> set[str]:
@@ -127,12 +227,15 @@ def debug() -> Kernel:
             _make(build, *flags, install, "modules_install"),
         )
 
-    point_release = (_packages() / "release").read_text().split("+")[0]
+    series = default_series()
+    point_release = (_packages(series) / "release").read_text().split("+")[0]
     build = cached(f"debug-{point_release}", compile_kernel, update=key(*sorted(wanted)))
     release = (build / "include/config/kernel.release").read_text().strip()
     image = build / "arch/x86/boot/bzImage"
-    return Kernel("debug", release, image, build / "installed/lib/modules", build, flags)
+    modules = build / "installed/lib/modules"
+    return Kernel("debug", "debug", release, image, modules, source(series), build, flags)
 
 
-def named(name: str) -> Kernel:
-    return {"stock": stock, "debug": debug}[name]()
+def named(name: str, series: str | None = None) -> Kernel:
+    """`series` chooses among the stock kernels only."""
+    return debug() if name == "debug" else {"stock": stock}[name](series)

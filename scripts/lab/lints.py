@@ -79,7 +79,7 @@ LINTS: dict[str, Callable[[], Command]] = {
     "rustfmt": lambda: products.cargo("fmt", "--all", "--check"),
     "rustfmt-kernel": _kernel_rustfmt,
     "clippy": lambda: products.cargo("clippy", "--workspace", "--all-targets", "--", "-Dwarnings"),
-    "clippy-kernel": lambda: _kernel_clippy("clippy-stock", kernels.stock()),
+    "clippy-kernel": lambda: _kernel_clippy(f"clippy-{kernels.series()}", kernels.stock()),
     "rustdoc": lambda: _kernel_clippy("rustdoc", kernels.stock(), "MANA_RDMA_DOCS=1"),
     "clippy-kunit": lambda: _kernel_clippy("clippy-debug", kernels.debug(), "MANA_RDMA_KUNIT=1"),
 }

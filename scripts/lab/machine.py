@@ -32,6 +32,8 @@ class Options:
     """What is fixed when a VM boots."""
 
     kernel: str = "stock"
+    series: str | None = None
+    """That of the stock kernel, if not the one that `kernels.series` chooses."""
     cpus: int = 2
     icount: bool = False
     lockstep: bool = False
@@ -99,8 +101,10 @@ class Machine:
         self.link = link
         self.number = number
         self.name = f"vm{number}"
-        self.options = options = Options() if options.stock_peer and number == 2 else options
-        self.kernel = kernels.named(options.kernel)
+        if options.stock_peer and number == 2:
+            options = Options(series=options.series)
+        self.options = options
+        self.kernel = kernels.named(options.kernel, options.series)
         self.console = link.directory / f"{self.name}.console"
         self.models: list[Daemon] = []
         self._daemons: list[Daemon] = []
@@ -119,7 +123,7 @@ class Machine:
         devices += self._standby() if options.standby_nic else []
         settings = {
             "host": number,
-            "kernel": self.kernel.name,
+            "kernel": self.kernel.label,
             "modules": root.inner(self.kernel.modules),
             "nic": "mana" if mana else "virtio_net",
             "share": "yes" if share else "no",

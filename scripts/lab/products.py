@@ -37,8 +37,8 @@ def model() -> Path:
 
 @functools.cache
 def driver(kernel: Kernel) -> Path:
-    output = BUILD / f"module-{kernel.name}"
-    _build(f"Building the driver for the {kernel.name} kernel", kbuild(kernel, root.SRC, output))
+    output = BUILD / f"module-{kernel.label}"
+    _build(f"Building the driver for Linux {kernel.release}", kbuild(kernel, root.SRC, output))
     return output / "mana_rdma.ko"
 
 
@@ -60,18 +60,17 @@ def guest_programs() -> None:
 def test_modules(kernel: Kernel) -> None:
     for file in sorted(PROJECT.glob("tests/fixtures/modules/*/Kbuild")):
         source = file.parent.relative_to(PROJECT)
-        output = BUILD / f"test-modules-{kernel.name}" / source.name
+        output = BUILD / f"test-modules-{kernel.label}" / source.name
         command = kbuild(kernel, root.SRC / source, output)
-        _build(f"Building {source} for the {kernel.name} kernel", command)
+        _build(f"Building {source} for Linux {kernel.release}", command)
 
 
 @functools.cache
-def soft_roce() -> Path:
-    """rdma_rxe.ko for the stock kernel, whose configuration leaves it out."""
-    kernel = kernels.stock()
+def soft_roce(kernel: Kernel) -> Path:
+    """rdma_rxe.ko for a stock kernel, whose configuration leaves it out."""
 
     def make(directory: Path) -> None:
-        source = kernels.source() / "drivers/infiniband/sw/rxe"
+        source = kernel.source / "drivers/infiniband/sw/rxe"
         shutil.copytree(source, directory, dirs_exist_ok=True)
         inside = root.inner(directory)
         step("Building Soft-RoCE", kbuild(kernel, inside, inside, "CONFIG_RDMA_RXE=m"))
