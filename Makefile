@@ -9,9 +9,12 @@ export KDIR METADATA FOLDER
 
 .PHONY: module install uninstall deb run check test stress lint kunit bench host clean help
 
+# Kbuild takes RUSTC and BINDGEN only from its command line, and DKMS has them in the environment.
 module: ## build/module/mana_rdma.ko, for the running kernel or for KDIR
 	@kdir=$$(scripts/prepare-kdir "$$KDIR" "$$METADATA") && \
-		$(MAKE) -C "$$kdir" M="$$PWD" MO="$$PWD/build/module" modules
+		if grep -q '^CONFIG_CC_IS_CLANG=y' "$$kdir/.config"; then export LLVM="$${LLVM-1}"; fi && \
+		$(MAKE) -C "$$kdir" M="$$PWD" MO="$$PWD/build/module" \
+			$${RUSTC:+"RUSTC=$$RUSTC"} $${BINDGEN:+"BINDGEN=$$BINDGEN"} modules
 	@echo "The module is build/module/mana_rdma.ko"
 
 install: module ## installs the module and the self-test, and replaces mana_ib

@@ -5,7 +5,7 @@ import functools
 import subprocess
 from pathlib import Path
 
-from . import root, system
+from . import kernels, root, system
 from .archive import Suite
 from .cache import PROJECT, cached, key, say
 from .machine import Link, Machine, Options
@@ -28,9 +28,14 @@ def cross_system() -> system.System:
         cross.run("dpkg --add-architecture arm64")
         cross.apt("update", network=True)
         packages = f"linux-headers-{release()}:arm64 libc6-dev-arm64-cross"
-        cross.apt(f"install {packages}", network=True)
+        cross.apt(f"install {packages} {cross.kernel.source}", network=True)
 
-    return system.System(cached(f"cross-{system.stock().path.name}-{release()}", make))
+    cross = system.System(cached(f"cross-{system.stock().path.name}-{release()}", make))
+    # The Rust metadata takes minutes to rebuild, so the copies share it.
+    scripts = [PROJECT / "scripts/prepare-kdir", *kernels.METADATA_SCRIPTS]
+    name = f"metadata-{key(cross.path.name, *map(Path.read_text, scripts))}"
+    cross.binds = {system.METADATA: cached(name, lambda _: None)}
+    return cross
 
 
 @functools.cache

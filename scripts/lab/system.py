@@ -2,7 +2,9 @@
 """A user's machine: stock Debian and the package's declared dependencies, and nothing of ours."""
 
 import contextlib
+import dataclasses
 import functools
+import json
 import re
 import shutil
 import subprocess
@@ -11,7 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import kernels, products, root
-from .archive import Suite
 from .cache import CACHE, PROJECT, Failure, cached, key
 from .guest import Guest
 from .machine import Link, Machine, Options
@@ -35,6 +36,31 @@ Environment=HOME=/root
 WorkingDirectory=/root
 ExecStart=sh -c 'udevadm settle && exec /usr/local/sbin/agent /dev/vport*p1'
 """
+
+
+@dataclasses.dataclass(frozen=True)
+class Packages:
+    """A kernel whose packages wait in apt's cache."""
+
+    series: str
+    version: str
+    release: str
+
+    @property
+    def image(self) -> str:
+        return f"linux-image-{self.release} linux-base/{root.SUITE}-backports"
+
+    @property
+    def headers(self) -> str:
+        return f"linux-headers-{self.release}"
+
+    @property
+    def source(self) -> str:
+        return f"linux-source={self.version} linux-source-{self.series}={self.version}"
+
+    @property
+    def all(self) -> str:
+        return f"{self.image} {self.headers} {self.source}"
 
 
 class System:
@@ -65,14 +91,21 @@ class System:
         return self.run(f"{' '.join(APT)} {arguments}", network)
 
     @property
-    def release(self) -> str:
-        """The kernel that the driver supports. Its packages wait in apt's cache."""
-        return (self.path / "root/release").read_text()
+    def offered(self) -> list[Packages]:
+        """The newest kernel of each tested series that the archive has, oldest first."""
+        return [Packages(*row) for row in json.loads((self.path / "root/kernels").read_text())]
 
     @property
-    def old_release(self) -> str:
-        """The kernel before it, whose image also waits there. The model cannot serve 6.12."""
-        return (self.path / "root/old-release").read_text()
+    def kernel(self) -> Packages:
+        """The kernel of the chosen series."""
+        for kernel in self.offered:
+            if kernel.series == kernels.series():
+                return kernel
+        raise Failure(f"the package needs a tested series: add {kernels.series()} to the list")
+
+    @property
+    def release(self) -> str:
+        return self.kernel.release
 
     def copy_to(self, directory: Path) -> "System":
         """dpkg and depmod replace a file and never write into it, so /usr can be hard links."""
@@ -85,18 +118,20 @@ class System:
     def copy(self) -> Iterator["System"]:
         with tempfile.TemporaryDirectory(prefix="copy-", dir=CACHE) as directory:
             copy = self.copy_to(Path(directory))
-            copy.binds = self.binds or {METADATA: self._metadata()}
+            copy.binds = self.binds
             yield copy
 
-    def _metadata(self) -> Path:
-        """The Rust metadata takes minutes to rebuild, so the copies of a system share it."""
-        scripts = [PROJECT / "scripts/prepare-kdir", *kernels.METADATA_SCRIPTS]
-        name = f"metadata-{key(self.path.name, *map(Path.read_text, scripts))}"
-        return cached(name, lambda _: None)
+    def seed_metadata(self, kernel: Packages) -> None:
+        """Saves the minutes of rebuilding a kernel's Rust metadata, if the lab has that kernel."""
+        built = kernels.stock(kernel.series)
+        if built.release == kernel.release:
+            tree = METADATA / f"{kernel.release}_{kernel.version}"
+            build = root.inner(built.build)
+            self.run(f"mkdir -p {tree} && ln -s {build} {tree}/build && touch {tree}/complete")
 
-    def install_kernel(self) -> str:
-        """Installs `release` and its headers."""
-        return self.apt(f"install --no-download {_kernel_packages(self.release)}")
+    def install(self, packages: str) -> str:
+        """Installs from apt's cache."""
+        return self.apt(f"install --no-download {packages}")
 
     def clone_checkout(self) -> None:
         """Clones the checkout's files, as they are now, to /root/mana_rdma."""
@@ -151,17 +186,16 @@ class _SystemMachine(Machine):
         ]
 
 
-def _kernel_packages(release: str) -> str:
-    return f"linux-image-{release} linux-headers-{release} linux-base/{root.SUITE}-backports"
-
-
-def _download_kernels(system: System, release: str) -> None:
-    names = system.run(f"apt-cache pkgnames linux-image- | grep '{kernels.FLAVOUR}$' | sort -V")
-    images = names.split()
-    old_image = images[images.index(f"linux-image-{release}") - 1]
-    system.apt(f"install --download-only {_kernel_packages(release)} {old_image}", network=True)
-    (system.path / "root/release").write_text(release)
-    (system.path / "root/old-release").write_text(old_image.removeprefix("linux-image-"))
+def _download_kernels(system: System) -> None:
+    suite = kernels.backports()
+    rows = [
+        (series, *kernels.newest(suite, series, "image", "headers"))
+        for series in kernels.offered(suite)
+        if series in kernels.tested()
+    ]
+    for row in rows:
+        system.apt(f"install --download-only {Packages(*row).all}", network=True)
+    (system.path / "root/kernels").write_text(json.dumps(rows))
 
 
 def _dependencies() -> list[str]:
@@ -176,17 +210,13 @@ def stock() -> System:
     packages = sorted({*STOCK, *_dependencies()})
 
     def make(directory: Path) -> None:
-        version, release = kernels.newest(Suite(f"{root.SUITE}-backports"), "image", "headers")
-        source = f"linux-source-{kernels.SERIES}"
-        root.bootstrap(
-            [f"{name}={version}" if name == source else name for name in packages], directory
-        )
+        root.bootstrap(packages, directory)
         (directory / "etc/ssl/certs/ca-certificates.crt").touch()
         system = System(directory)
         system.apt("update", network=True)
-        _download_kernels(system, release)
+        _download_kernels(system)
 
-    return System(cached(f"system-{key(*packages)}", make))
+    return System(cached(f"system-{key(*packages, *kernels.tested())}", make))
 
 
 @functools.cache
