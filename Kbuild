@@ -3,12 +3,14 @@
 obj-m := mana_rdma.o
 
 bindings := rust/bindings/lib.o
+compat := rust/compat/lib.o
 hw := rust/hw/src/lib.o
 rdma := rust/rdma/lib.o
 gdma := rust/gdma/lib.o
 driver := src/lib.o
 
-mana_rdma-y := $(driver) $(gdma) $(rdma) $(hw) $(bindings) rust/bindings/helpers.o
+mana_rdma-y := $(driver) $(gdma) $(rdma) $(hw) $(compat) $(bindings)
+mana_rdma-y += rust/bindings/helpers.o rust/compat/helpers.o rust/compat/mana_fields.o
 
 # MANA_RDMA_KUNIT=1 links the KUnit suites in as one more crate, with the fixture that they need.
 suites := kunit/lib.o
@@ -28,10 +30,11 @@ clean-files += lib$(2).rmeta
 endef
 
 $(eval $(call crate,$(bindings),rdma_bindings,))
+$(eval $(call crate,$(compat),compat,$(bindings)))
 $(eval $(call crate,$(hw),mana_hw,))
-$(eval $(call crate,$(rdma),rdma,$(bindings)))
-$(eval $(call crate,$(gdma),gdma,$(bindings) $(hw) $(rdma)))
-$(eval $(call crate,$(driver),mana_rdma,$(hw) $(rdma) $(gdma)))
+$(eval $(call crate,$(rdma),rdma,$(bindings) $(compat)))
+$(eval $(call crate,$(gdma),gdma,$(bindings) $(compat) $(hw) $(rdma)))
+$(eval $(call crate,$(driver),mana_rdma,$(compat) $(hw) $(rdma) $(gdma)))
 $(eval $(call crate,$(suites),mana_rdma_kunit,$(bindings) $(hw) $(rdma) $(gdma) $(driver)))
 
 ifeq ($(MANA_RDMA_KUNIT),1)
@@ -58,6 +61,8 @@ $(generated): $(src)/include/bindings.h $(src)/rust/bindings/parameters FORCE
 $(obj)/$(bindings): $(generated)
 $(obj)/$(bindings): private export GENERATED_BINDINGS := $(abspath $(generated))
 $(obj)/$(bindings): private rust_allowed_features := cfi_encoding
+
+include $(src)/rust/compat/Kbuild.include
 
 ifeq ($(MANA_RDMA_DOCS),1)
 include $(src)/rust/rdma/docs/Kbuild.include

@@ -34,6 +34,7 @@ enum mana_helper_constants {
 	MANA_HELPER_LARGE_PAGES = GDMA_DRV_CAP_FLAG_1_GDMA_PAGES_4MB_1GB_2GB,
 };
 
+struct module *rdma_helper_this_module(void);
 struct ib_device *rdma_helper_alloc_device(size_t size);
 int rdma_helper_no_udata_io(struct ib_udata *udata);
 struct ib_udata *rdma_helper_bundle_udata(struct uverbs_attr_bundle *attrs);
@@ -84,10 +85,15 @@ struct mana_port_context *mana_helper_port(struct net_device *netdev);
 u64 mana_helper_vport_handle(struct mana_port_context *port);
 u32 mana_helper_vport_offset(struct mana_port_context *port);
 struct gdma_queue *mana_helper_vport_eq(struct mana_port_context *port, u32 index);
-u64 mana_helper_eq_throttles(struct gdma_queue *eq);
-void mana_helper_eq_set_child(struct gdma_queue *eq, struct gdma_queue *cq);
 
 void mana_helper_trace_command(struct device *dev, const char *name, u32 status, int error);
 void mana_helper_trace_error(struct device *dev, u32 qpn, u32 vendor_error);
+
+void compat_helper_irq_disable(void);
+void compat_helper_irq_enable(void);
+void compat_helper_dma_rmb(void);
+u64 compat_helper_eq_throttles(struct gdma_queue *eq);
+void compat_helper_eq_set_child(struct gdma_queue *eq, struct gdma_queue *cq);
+void *compat_helper_cq_context(struct gdma_queue *cq);
 
 #endif

@@ -57,7 +57,7 @@ impl InPlaceModule for Module {
     }
 }
 
-kernel::auxiliary_device_table!(
+compat::auxiliary_device_table!(
     DEVICES,
     Role,
     [
@@ -78,7 +78,7 @@ impl auxiliary::Driver for Driver {
         device: &'bound auxiliary::Device<Core<'_>>,
         role: &'bound Role,
     ) -> impl PinInit<(), Error> + 'bound {
-        let removal_timeout = Delta::from_secs(module_parameters::removal_timeout.value().into());
-        probe::probe(device, *role, removal_timeout)
+        let seconds: u32 = compat::parameter(module_parameters::removal_timeout.value());
+        probe::probe(device, *role, Delta::from_secs(seconds.into()))
     }
 }

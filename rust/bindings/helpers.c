@@ -6,6 +6,11 @@
 #define CREATE_TRACE_POINTS
 #include "mana_rdma_trace.h"
 
+struct module *rdma_helper_this_module(void)
+{
+	return THIS_MODULE;
+}
+
 struct ib_device *rdma_helper_alloc_device(size_t size)
 {
 	return _ib_alloc_device(size, &init_net);
@@ -278,23 +283,6 @@ u32 mana_helper_vport_offset(struct mana_port_context *port)
 struct gdma_queue *mana_helper_vport_eq(struct mana_port_context *port, u32 index)
 {
 	return index < READ_ONCE(port->num_queues) ? port->eqs[index].eq : NULL;
-}
-
-/* The first point releases of Linux 7.3 drop throttle events, and have neither field. */
-u64 mana_helper_eq_throttles(struct gdma_queue *eq)
-{
-#ifdef GDMA_EQ_MAX_CHILD_CQ
-	return u64_stats_read(&eq->eq.stats.throttle_count);
-#else
-	return 0;
-#endif
-}
-
-void mana_helper_eq_set_child(struct gdma_queue *eq, struct gdma_queue *cq)
-{
-#ifdef GDMA_EQ_MAX_CHILD_CQ
-	rcu_assign_pointer(eq->eq.child_cq[0], cq);
-#endif
 }
 
 void mana_helper_trace_command(struct device *dev, const char *name, u32 status, int error)

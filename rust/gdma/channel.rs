@@ -3,6 +3,7 @@
 //! Sending commands to firmware over mana.ko's hardware channel (HWC).
 
 use crate::{bindings, Gdma};
+use compat::code::EPROTO;
 use kernel::{error::to_result, prelude::*, sync::atomic::Relaxed};
 use mana_hw::command::{
     Command, Message, Opcode, Recipient, ReplyHeader, RequestHeader, STATUS_MORE_PAGES,

@@ -11,12 +11,13 @@
 //! never for an RCU grace period. The next owner of the id reuses or replaces the entry.
 
 use crate::{bindings, vector::VectorCallback, Gdma};
+use compat::sync::SpinLockIrq;
 use core::ptr::{self, NonNull};
 use kernel::{
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, Full, Relaxed},
-        rcu, static_lock_class, Arc, LockClassKey, Mutex, SpinLockIrq,
+        rcu, static_lock_class, Arc, LockClassKey, Mutex,
     },
     types::Opaque,
 };
@@ -143,8 +144,7 @@ type Entries<H> = KVVec<Option<Pin<KBox<Entry<H>>>>>;
 /// # Invariants
 ///
 /// - `slots` is valid for as long as `_owner` lives.
-/// - Each slot is null or points to a CQ. That CQ stays valid for an RCU grace period after it is
-///   removed from the slot.
+/// - Each slot is null or points to a CQ. A CQ leaves its slot before it is freed.
 /// - `entries` has the same length as `slots`.
 #[pin_data(PinnedDrop)]
 pub struct CqTable<H: CqCallback = VectorCallback> {
@@ -170,8 +170,7 @@ impl<H: CqCallback> CqTable<H> {
     pub fn new(gdma: &Arc<Gdma>) -> Result<Arc<Self>> {
         let context = gdma.context();
         // SAFETY: By the invariant of `Gdma`, the context and its table of `max_num_cqs` slots are
-        // valid while `gdma` lives. The Ethernet driver waits for a grace period after it clears a
-        // slot.
+        // valid while `gdma` lives. The Ethernet driver clears a slot before it frees the CQ.
         unsafe {
             Self::from_raw(
                 (*context).cq_table,
@@ -186,7 +185,7 @@ impl<H: CqCallback> CqTable<H> {
     /// # Safety
     ///
     /// The slots must be valid for as long as `owner` lives. Each must always be null, or point to
-    /// a CQ that stays valid for an RCU grace period after its removal.
+    /// a CQ that has not been freed.
     pub(crate) unsafe fn from_raw(
         first: *mut *mut bindings::gdma_queue,
         count: usize,
@@ -236,9 +235,10 @@ impl<H: CqCallback> CqTable<H> {
         let published = {
             let _rcu = rcu::read_lock();
             let present = slot.load(Acquire);
-            // SAFETY: `present` is not null, and was read from a slot under the RCU read lock. By
-            // the type invariant, it is a CQ that stays valid until that lock is released.
-            (present.is_null() || unsafe { context(present) }.load(Relaxed) == vacant())
+            // SAFETY: The helper survives a CQ that mana.ko has freed. That CQ has left the slot,
+            // so the exchange fails whatever the helper reads.
+            (present.is_null()
+                || unsafe { bindings::compat_helper_cq_context(present) } == vacant())
                 && slot.cmpxchg(present, entry.queue.get(), Full).is_ok()
         };
         if !published {
@@ -265,7 +265,8 @@ impl<H: CqCallback> PinnedDrop for CqTable<H> {
             }
         }
         if was_used {
-            rcu::synchronize_rcu();
+            // SAFETY: The call only sleeps, as the mutex above may.
+            unsafe { bindings::synchronize_rcu() };
         }
     }
 }

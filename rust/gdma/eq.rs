@@ -209,7 +209,7 @@ impl CompletionEq {
     /// Returns the number of throttle events that mana.ko has read from the EQ.
     pub(crate) fn throttle_events(&self) -> u64 {
         // SAFETY: By the type invariant, `raw` is a valid EQ.
-        unsafe { bindings::mana_helper_eq_throttles(self.raw) }
+        unsafe { bindings::compat_helper_eq_throttles(self.raw) }
     }
 }
 

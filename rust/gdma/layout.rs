@@ -25,13 +25,8 @@ macro_rules! same {
 same! { 0;
     RequestHeader = gdma_req_hdr { reply = resp, device = dev_id, activity = activity_id }
     ReplyHeader = gdma_resp_hdr { device = dev_id, activity = activity_id, status = status }
-    abi::ContextResponse = mana_ib_alloc_ucontext_resp {}
-    abi::PdRequest = mana_ib_alloc_pd { flags = comp_mask }
-    abi::PdResponse = mana_ib_alloc_pd_resp { number = pdn }
-    abi::CqRequest = mana_ib_create_cq { flags = comp_mask }
+    abi::CqRequest = mana_ib_create_cq {}
     abi::CqResponse = mana_ib_create_cq_resp { id = cqid }
-    abi::UcRequest = mana_ib_create_uc_qp { sizes = queue_size, flags = comp_mask }
-    abi::UcResponse = mana_ib_create_uc_qp_resp {}
     abi::RawRequest = mana_ib_create_qp { size = sq_buf_size, port = port }
     abi::RawResponse = mana_ib_create_qp_resp { cq_id = cqid, vport_offset = tx_vp_offset }
     abi::WqRequest = mana_ib_create_wq { size = wq_buf_size }
@@ -56,9 +51,6 @@ same! { size_of::<RequestHeader>();
     DestroyMr = gdma_destroy_mr_request {}
     AllocateDm = gdma_alloc_dm_req { alignment = alignment, flags = flags }
     DestroyDm = gdma_destroy_dm_req {}
-    CreateWq = mana_create_wqobj_req {
-        regions = wq_gdma_region, cq_size = cq_size, event_queue = cq_parent_qid
-    }
     DestroyWq = mana_destroy_wqobj_req { wq = wq_obj_handle }
 }
 
@@ -68,7 +60,6 @@ same! { size_of::<ReplyHeader>();
     }
     CreatedPd = gdma_create_pd_resp { number = pd_id }
     CreatedMr = gdma_create_mr_response { lkey = lkey, rkey = rkey }
-    CreatedWq = mana_create_wqobj_resp { cq_id = cq_id, wq = wq_obj }
     <ConfigureVportRx as Command>::Reply = mana_cfg_rx_steer_resp {}
 }
 
@@ -76,3 +67,36 @@ static_assert!(
     size_of::<RequestHeader>() + offset_of!(ConfigureVportRx, table)
         == offset_of!(mana_cfg_rx_steer_req_v2, indir_tab)
 );
+
+// The driver's user ABI and its firmware messages are the same on every kernel. Older headers lack
+// these parts of them.
+
+compat::with_pd_abi! {
+    same! { 0;
+        abi::ContextResponse = mana_ib_alloc_ucontext_resp {}
+        abi::PdRequest = mana_ib_alloc_pd { flags = comp_mask }
+        abi::PdResponse = mana_ib_alloc_pd_resp { number = pdn }
+    }
+}
+
+compat::with_cq_comp_mask! {
+    same! { 0; abi::CqRequest = mana_ib_create_cq { flags = comp_mask } }
+}
+
+compat::with_uc_qp_abi! {
+    same! { 0;
+        abi::UcRequest = mana_ib_create_uc_qp { sizes = queue_size, flags = comp_mask }
+        abi::UcResponse = mana_ib_create_uc_qp_resp {}
+    }
+}
+
+compat::with_wq_moderation! {
+    same! { size_of::<RequestHeader>();
+        CreateWq = mana_create_wqobj_req {
+            regions = wq_gdma_region, cq_size = cq_size, event_queue = cq_parent_qid
+        }
+    }
+    same! { size_of::<ReplyHeader>();
+        CreatedWq = mana_create_wqobj_resp { cq_id = cq_id, wq = wq_obj }
+    }
+}

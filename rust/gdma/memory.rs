@@ -10,11 +10,7 @@ use kernel::{
     dma::Coherent,
     page::PAGE_SIZE,
     prelude::*,
-    sync::{
-        aref::ARef,
-        barrier::{dma_mb, Read},
-        Arc,
-    },
+    sync::{aref::ARef, Arc},
 };
 use mana_hw::{address::AddressVector, ring::Memory};
 
@@ -97,7 +93,7 @@ impl DmaMemory {
     /// Returns the bus address of the byte at `offset`, which wraps around at the memory's size.
     #[inline]
     pub fn address(&self, offset: u32) -> u64 {
-        self.page(offset).dma_address() | ((offset & self.mask) as usize % PAGE_SIZE) as u64
+        compat::dma_address(self.page(offset)) | ((offset & self.mask) as usize % PAGE_SIZE) as u64
     }
 
     /// Returns the bus address of each device page, in order.
@@ -145,7 +141,7 @@ impl Memory for DmaMemory {
 
     #[inline(always)]
     fn read_barrier(&self) {
-        dma_mb(Read);
+        compat::sync::dma_rmb();
     }
 }
 

@@ -3,6 +3,7 @@
 //! DMA regions: page lists that firmware holds until a queue or an MR takes them over.
 
 use crate::{memory::DmaMemory, object::FirmwareObject, Gdma};
+use compat::code::EPROTO;
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
     command::{
@@ -120,7 +121,7 @@ impl<'a> Builder<'a> {
         }
         Ok(Self {
             gdma,
-            words: KVec::zeroed(words, GFP_KERNEL)?,
+            words: KVec::from_elem(0, words, GFP_KERNEL)?,
             handle: None,
         })
     }

@@ -117,7 +117,7 @@ impl VectorInner {
         // its `child_cq`. `queue` is null or an entry of `self.table`. The table frees its entries
         // a grace period after the last `InstalledCq` is dropped. By the invariant of
         // `AttachedCqs`, the entry is no longer the child by then.
-        unsafe { bindings::mana_helper_eq_set_child(self.eq.as_raw(), queue) };
+        unsafe { bindings::compat_helper_eq_set_child(self.eq.as_raw(), queue) };
     }
 }
 

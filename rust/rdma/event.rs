@@ -10,12 +10,13 @@
 //! poll and post. So the caller must hold no lock that those verbs take.
 
 use crate::bindings;
+use compat::sync::{new_spinlock_irq, SpinLockIrq};
 use core::{mem::ManuallyDrop, ptr::NonNull};
 use kernel::{
     prelude::*,
     sync::{
         atomic::{Acquire, AtomicFlag, Release},
-        new_spinlock_irq, Arc, SpinLockIrq,
+        Arc,
     },
 };
 

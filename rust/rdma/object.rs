@@ -43,7 +43,7 @@ impl<C, T> Object<C, T> {
     pub(crate) unsafe fn init(raw: *mut C, data: impl PinInit<T>) {
         // SAFETY: The data's place is within the allocation and is unused. It is pinned, because
         // the allocation is not freed before the data is dropped.
-        unsafe { pin_init::raw_init(Self::data_ptr(raw), data) }
+        unsafe { compat::raw_init(Self::data_ptr(raw), data) }
     }
 
     /// # Safety

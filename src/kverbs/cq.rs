@@ -14,6 +14,7 @@ use crate::{
     common::nic::Nic,
     rnic::{self, adapter::Adapter, cq::FirmwareCq},
 };
+use compat::sync::{new_spinlock_irq, SpinLockIrq, SpinLockIrqGuard};
 use core::mem;
 use gdma::{
     doorbell::KernelDoorbells,
@@ -24,7 +25,7 @@ use gdma::{
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::{new_spinlock_irq, Arc, SpinLockIrq, SpinLockIrqGuard},
+    sync::Arc,
     time::Delta,
 };
 use mana_hw::{

@@ -10,6 +10,7 @@ use crate::rnic::{
     qp::{fixed_wqes, QpRegions, QueueIds, RnicQp},
     qp_table::QpTable,
 };
+use compat::code::EOPNOTSUPP;
 use gdma::{memory::DmaMemory, region::DmaRegion, Gdma};
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::{

@@ -10,12 +10,13 @@ use super::{
     shadow::{KernelHost, WrFifo},
 };
 use crate::{common::mr::Mr, rnic::qp_table::FaultHandler};
+use compat::sync::{new_spinlock_irq, SpinLockIrq};
 use gdma::{memory::DmaMemory, Gdma};
 use kernel::{
     prelude::*,
     sync::{
         atomic::{AtomicFlag, Relaxed},
-        new_spinlock_irq, static_lock_class, Arc, SpinLockIrq,
+        static_lock_class, Arc,
     },
 };
 use mana_hw::{

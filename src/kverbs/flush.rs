@@ -9,13 +9,14 @@
 //! the consumer has polled each CQE that was in the ring after the failure.
 
 use super::datapath::QpDatapath;
+use compat::sync::{new_spinlock_irq, SpinLockIrq};
 use core::mem;
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
     sync::{
         atomic::{AtomicFlag, Relaxed},
-        new_spinlock_irq, Arc, SpinLockIrq,
+        Arc,
     },
 };
 use mana_hw::queues::Sides;

@@ -16,6 +16,7 @@ use super::{
     qp::KernelQpAttr,
 };
 use crate::{common::nic::qp_caps, rnic::addresses::Addresses};
+use compat::code::{EADDRNOTAVAIL, ENETDOWN};
 use gdma::object::AnyFirmwareObject;
 use kernel::{
     prelude::*,

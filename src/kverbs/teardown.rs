@@ -5,6 +5,7 @@
 //! Otherwise a consumer would wait for completions that a removed device never delivers.
 
 use super::datapath::QpDatapath;
+use compat::code::ENETDOWN;
 use kernel::{
     auxiliary,
     device::{Bound, Device},

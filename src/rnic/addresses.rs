@@ -2,10 +2,11 @@
 
 //! The adapter's IP addresses, and routes in the device's form.
 
+use compat::sync::{new_spinlock_irq, SpinLockIrq};
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::{new_mutex, new_spinlock_irq, Arc, Mutex, SpinLockIrq},
+    sync::{new_mutex, Arc, Mutex},
 };
 use mana_hw::address::{IpAddress, Route};
 use rdma::{port::Gid, verbs::ah};

@@ -2,11 +2,12 @@
 
 //! The lookup of a QP by its queue ids, for fatal events.
 
+use compat::sync::{new_spinlock_irq, SpinLockIrq};
 use gdma::eq::FatalHandler;
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    sync::Arc,
 };
 use mana_hw::id::{QueueGroup, QueueId};
 use rdma::event::QpEvents;

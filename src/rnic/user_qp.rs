@@ -7,6 +7,7 @@ use super::{
     qp::{fixed_wqes, QpRegions, QueueIds, RnicQp},
 };
 use crate::common::{nic::Nic, user::UserCaller};
+use compat::code::EOPNOTSUPP;
 use core::mem::offset_of;
 use kernel::prelude::*;
 use mana_hw::{

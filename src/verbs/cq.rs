@@ -12,6 +12,7 @@ use crate::{
     kverbs::cq::KernelCq,
     rnic::cq::UserCq,
 };
+use compat::code::EOPNOTSUPP;
 use kernel::prelude::*;
 use mana_hw::{
     abi::{CqRequest, CqResponse},

@@ -8,6 +8,7 @@ use crate::{
     kverbs::{ah::Ah, KernelVerbs},
     rnic::adapter::Adapter,
 };
+use compat::code::EOPNOTSUPP;
 use kernel::prelude::*;
 use mana_hw::{abi, fast_mr, limits::MAX_MESSAGE};
 use rdma::{

@@ -6,6 +6,7 @@
 
 use super::{device::Mana, pd::Pd};
 use crate::common::mr::{rights, Mr};
+use compat::code::EOPNOTSUPP;
 use gdma::object::FirmwareObject;
 use kernel::prelude::*;
 use mana_hw::{

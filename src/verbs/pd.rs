@@ -4,6 +4,7 @@
 
 use super::device::Mana;
 use crate::{eth::vport::PdVport, kverbs::teardown::NvmeHostPd};
+use compat::code::EOPNOTSUPP;
 use gdma::object::FirmwareObject;
 use kernel::prelude::*;
 use mana_hw::{

@@ -12,6 +12,7 @@ use crate::{
     },
     rnic::{addresses::Addresses, qp::check_modify, user_qp::UserQp},
 };
+use compat::code::EOPNOTSUPP;
 use kernel::{
     prelude::*,
     sync::{new_mutex, Arc, Mutex},

@@ -4,6 +4,7 @@
 
 use super::{context::caller, device::Mana};
 use crate::eth::ring::EthRing;
+use compat::code::EOPNOTSUPP;
 use kernel::prelude::*;
 use mana_hw::abi::WqRequest;
 use rdma::{uverbs::udata::User, verbs::wq};

@@ -64,9 +64,10 @@ pub(super) unsafe extern "C" fn query_device<P: Provider>(
     out: *mut bindings::ib_device_attr,
     udata: *mut bindings::ib_udata,
 ) -> c_int {
-    // SAFETY: ib_core passes a live device, whose GUID does not change. `out` is zeroed, and
-    // nothing else uses it during the call.
+    // SAFETY: ib_core passes a live device, whose GUID does not change. Nothing else uses `out`
+    // during the call, and all zeroes are a valid value for it.
     let (ours, guid, out) = unsafe {
+        out.write_bytes(0, 1);
         (
             Device::<P>::from_raw(device).attributes(),
             (*device).node_guid,
@@ -82,17 +83,16 @@ pub(super) unsafe extern "C" fn query_device<P: Provider>(
             bindings::IB_DEVICE_MEM_MGT_EXTENSIONS,
         );
     out.raw_packet_caps = u32::from(ours.raw_ip_checksum) * bindings::IB_RAW_PACKET_CAP_IP_CSUM;
-    out.max_res_rd_atom = ours
-        .max_qp_rd_atom
-        .saturating_mul(ours.max_qp)
-        .min(i32::MAX as u32);
+    out.max_res_rd_atom = compat::device_limit(ours.max_qp_rd_atom.saturating_mul(ours.max_qp));
     out.max_pkeys = 1;
-    macro_rules! copy {
-        ($($field:ident)*) => { $(out.$field = ours.$field;)* };
+    (out.vendor_id, out.vendor_part_id) = (ours.vendor_id, ours.vendor_part_id);
+    (out.max_mr_size, out.page_size_cap) = (ours.max_mr_size, ours.page_size_cap);
+    out.local_ca_ack_delay = ours.local_ca_ack_delay;
+    macro_rules! limits {
+        ($($field:ident)*) => { $(out.$field = compat::device_limit(ours.$field);)* };
     }
-    copy!(vendor_id vendor_part_id max_mr_size page_size_cap max_qp max_qp_wr max_send_sge);
-    copy!(max_recv_sge max_sge_rd max_cq max_cqe max_mr max_mw max_pd max_ah max_qp_rd_atom);
-    copy!(max_qp_init_rd_atom max_fast_reg_page_list_len local_ca_ack_delay);
+    limits!(max_qp max_qp_wr max_send_sge max_recv_sge max_sge_rd max_cq max_cqe max_mr max_mw);
+    limits!(max_pd max_ah max_qp_rd_atom max_qp_init_rd_atom max_fast_reg_page_list_len);
     // SAFETY: ib_core passes a `udata` that is null or valid.
     errno(unsafe { no_udata(udata) })
 }

@@ -146,7 +146,8 @@ impl<P: Provider> Drop for Registration<P> {
 }
 
 fn install<P: Provider>(ops: &mut bindings::ib_device_ops, provider: &P, config: &Config<'_>) {
-    ops.owner = kernel::module::this_module::<P::OwnerModule>().as_ptr();
+    // SAFETY: The helper only returns the module that this crate and the provider are linked into.
+    ops.owner = unsafe { bindings::rdma_helper_this_module() };
     ops.driver_id = P::DRIVER_ID as u32;
     ops.uverbs_abi_ver = P::ABI_VERSION;
     ops.set_uverbs_robust_udata(1);

@@ -4,6 +4,10 @@
 
 #![forbid(unsafe_code)]
 
+use compat::{
+    code::EOPNOTSUPP,
+    sync::{new_spinlock_irq, SpinLockIrq},
+};
 use core::mem;
 use kernel::{
     auxiliary,
@@ -11,7 +15,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
-        new_mutex, new_spinlock_irq, Arc, Mutex, SpinLockIrq,
+        new_mutex, Arc, Mutex,
     },
     time::Delta,
 };

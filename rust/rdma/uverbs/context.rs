@@ -9,6 +9,7 @@ use crate::{
     uverbs::udata::Udata,
     Unsupported,
 };
+use compat::code::EOPNOTSUPP;
 use kernel::{
     prelude::*,
     sync::atomic::{AtomicFlag, Relaxed},

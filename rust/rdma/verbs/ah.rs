@@ -9,6 +9,7 @@ use crate::{
     port::Gid,
     Unsupported,
 };
+use compat::code::EOPNOTSUPP;
 use core::mem::ManuallyDrop;
 use kernel::{alloc::Flags, prelude::*};
 

@@ -11,6 +11,7 @@ use crate::{
     restrack::DriverAttrs,
     uverbs::udata::User,
 };
+use compat::code::EOPNOTSUPP;
 use kernel::{
     error::{from_result, VTABLE_DEFAULT_ERROR},
     prelude::*,

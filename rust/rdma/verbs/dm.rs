@@ -8,6 +8,7 @@ use crate::{
     object::{pointer, Object},
     Unsupported,
 };
+use compat::code::EOPNOTSUPP;
 use kernel::prelude::*;
 
 /// The provider's data for an allocation of device memory.

@@ -9,6 +9,7 @@ use crate::{
     uverbs::udata,
     verbs::{access::Access, dm::Dm, pd},
 };
+use compat::code::EOPNOTSUPP;
 use kernel::{
     error::{from_result, VTABLE_DEFAULT_ERROR},
     prelude::*,

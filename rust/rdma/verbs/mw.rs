@@ -9,6 +9,7 @@ use crate::{
     verbs::pd,
     Unsupported,
 };
+use compat::code::EOPNOTSUPP;
 use kernel::{error::from_result, prelude::*};
 
 c_enum! {

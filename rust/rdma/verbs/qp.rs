@@ -19,6 +19,7 @@ use crate::{
     uverbs::udata::{Udata, User},
     verbs::{cq, pd, wq::IndirectionTable},
 };
+use compat::code::EOPNOTSUPP;
 use kernel::{
     error::{from_result, VTABLE_DEFAULT_ERROR},
     prelude::*,

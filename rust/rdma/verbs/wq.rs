@@ -10,6 +10,7 @@ use crate::{
     verbs::{cq, pd},
     Unsupported,
 };
+use compat::code::EOPNOTSUPP;
 use core::{marker::PhantomData, slice};
 use kernel::prelude::*;
 

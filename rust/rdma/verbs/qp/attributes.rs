@@ -7,6 +7,7 @@ use crate::{
     port::Mtu,
     verbs::ah::{self, Route},
 };
+use compat::code::EOPNOTSUPP;
 use kernel::prelude::*;
 
 c_enum! {

@@ -1,0 +1,113 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Every field of mana.ko's structs that the driver reads or writes, and what it assumes of each.
+ *
+ * mana.ko promises none of this to other modules. The build checks each field's type. Check the
+ * comments against mana.ko's source before you add a series to config/tested-series.
+ *
+ * These changes are on the mailing lists. Each would break something:
+ *
+ * gdma_core.ko, split from mana.ko
+ *	The auxiliary devices take their name from the module that registers them. If that is no
+ *	longer "mana", the id table in src/lib.rs, gdma_dev_of() and the aliases in
+ *	packaging/mana_rdma.conf match nothing, and mana_ib keeps the devices. Exports that move to
+ *	another symbol namespace fail in modpost.
+ *
+ * A command channel with several requests in flight
+ *	It changes what hwc_timeout means, and the build cannot detect that. A timeout may no
+ *	longer lower the field, and a reset may no longer clear it. rust/gdma/channel.rs would
+ *	then miss the timeouts of other drivers and the start of a reset. rust/gdma/replies.rs
+ *	assumes that only one request is in flight.
+ *
+ * MANA on the CDX bus
+ *	The parent is then no PCI function, so the self-test would find no NIC.
+ */
+
+#include "bindings.h"
+
+#define FIELD(owner, field, type) \
+	static_assert(__same_type(typeof_member(struct owner, field), type))
+
+/* An auxiliary device whose name starts with "mana." is the first member of a mana_adev. */
+static_assert(offsetof(struct mana_adev, adev) == 0);
+/* It is valid until the auxiliary device has been removed. */
+FIELD(mana_adev, mdev, struct gdma_dev *);
+
+/* It is NULL if the function lacks the device. It is cleared after the auxiliary device is gone. */
+FIELD(gdma_dev, gdma_context, struct gdma_context *);
+/* It is set before the auxiliary device is added. Its low half is the device's type. */
+FIELD(gdma_dev, dev_id.as_uint32, u32);
+static_assert(offsetof(struct gdma_dev_id, type) == 0);
+/* The kernel's doorbell page. The device's queues may be created with it. */
+FIELD(gdma_dev, doorbell, u32);
+/* It points to the hw_channel_context in hwc. In mana it points to the mana_context, or is NULL. */
+FIELD(gdma_dev, driver_data, void *);
+/* mana_ib has it set during a removal that also ends the command channel, and not for servicing. */
+FIELD(gdma_dev, rdma_teardown, bool);
+
+/* These stay valid and unchanged while an auxiliary device exists. */
+FIELD(gdma_context, dev, struct device *);
+FIELD(gdma_context, hwc, struct gdma_dev);
+FIELD(gdma_context, mana, struct gdma_dev);
+FIELD(gdma_context, mana_ib, struct gdma_dev);
+FIELD(gdma_context, max_num_queues, unsigned int);
+FIELD(gdma_context, num_msix_usable, unsigned int);
+FIELD(gdma_context, pf_cap_flags1, u64);
+
+/*
+ * All bar0_size bytes of BAR 0 are mapped. The first doorbell page is db_page_off bytes into it,
+ * at the two base addresses. The pages are db_page_size bytes apart.
+ */
+FIELD(gdma_context, bar0_size, resource_size_t);
+FIELD(gdma_context, db_page_off, u64);
+FIELD(gdma_context, db_page_size, u64);
+FIELD(gdma_context, db_page_base, void __iomem *);
+FIELD(gdma_context, phys_db_page_base, phys_addr_t);
+
+/*
+ * The driver writes the slots of cq_table, which has max_num_cqs of them. mana.ko reads a slot in
+ * an RCU read-side critical section. It overwrites a slot for a CQ of its own without looking.
+ */
+FIELD(gdma_context, cq_table, struct gdma_queue **);
+FIELD(gdma_context, max_num_cqs, unsigned int);
+
+/* It is set once, when the channel is created. */
+FIELD(hw_channel_context, max_req_msg_size, u32);
+/*
+ * The wait for a reply, in milliseconds. After a timeout, mana.ko lowers it to 1 before the next
+ * request starts. mana.ko sets it to 0 before it resets the function.
+ */
+FIELD(hw_channel_context, hwc_timeout, u32);
+
+/* The driver makes the gdma_queue of its CQs. For an event, mana.ko uses only these fields. */
+FIELD(gdma_queue, type, enum gdma_queue_type);
+FIELD(gdma_queue, id, u32);
+FIELD(gdma_queue, cq.callback, gdma_cq_callback *);
+/* The driver also reads it from other CQs in cq_table. mana.ko never changes it there. */
+FIELD(gdma_queue, cq.context, void *);
+
+/* The creator of an EQ copies its interrupt's number, which mana.ko shows in debugfs. */
+FIELD(gdma_irq_context, irq, unsigned int);
+FIELD(gdma_queue, eq.irq, unsigned int);
+
+#ifdef GDMA_EQ_MAX_CHILD_CQ
+/*
+ * The driver writes the first child. mana.ko writes it only for a CQ that mana.ko creates. It calls
+ * a child for a throttle event, under RCU, and only if that child is in cq_table.
+ */
+FIELD(gdma_queue, eq.child_cq[0], struct gdma_queue __rcu *);
+/* mana.ko counts a throttle event before it calls the children. */
+FIELD(gdma_queue, eq.stats.throttle_count, u64_stats_t);
+#endif
+
+/* The first num_ports netdevs stay registered while an auxiliary device exists. NULL is a gap. */
+FIELD(mana_context, num_ports, u16);
+FIELD(mana_context, ports[0], struct net_device *);
+
+/* A netdev's private data is its port. These do not change while mana_cfg_vport() holds it. */
+FIELD(mana_port_context, port_handle, mana_handle_t);
+FIELD(mana_port_context, tx_vp_offset, u16);
+/* mana_create_eq() fills num_queues elements of eqs, and creates no CQ on them. */
+FIELD(mana_port_context, num_queues, unsigned int);
+FIELD(mana_port_context, eqs, struct mana_eq *);
+FIELD(mana_eq, eq, struct gdma_queue *);
