@@ -13,6 +13,8 @@ from lab.cache import Failure
 from lab.guest import UVERBS_LEAK, Guest
 from lab.machine import Link, Machine, Options
 
+MISSING_SERIES = pytest.StashKey[dict[str, list[str]]]()
+
 
 class LeakError(AssertionError):
     """A kmemleak report. Any of `tests`, which all used that VM, may have caused the leak."""
@@ -112,6 +114,23 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_itemcollected(item: pytest.Item) -> None:
     if "boot" in getattr(item, "fixturenames", ()):
         item.add_marker("vm")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Leaves out the tests of a series that the archive has dropped."""
+    missing = config.stash[MISSING_SERIES] = {}
+    for item in [*items]:
+        mark = item.get_closest_marker("series")
+        if mark and not kernels.is_available(*mark.args):
+            missing.setdefault(*mark.args, []).append(item.nodeid)
+            items.remove(item)
+            config.hook.pytest_deselected(items=[item])
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    for series, tests in terminalreporter.config.stash.get(MISSING_SERIES, {}).items():
+        terminalreporter.line(f"The archive has no Linux {series}. Not run: {', '.join(tests)}")
 
 
 @pytest.fixture

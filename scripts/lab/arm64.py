@@ -5,7 +5,7 @@ import functools
 import subprocess
 from pathlib import Path
 
-from . import kernels, root, system
+from . import root, system
 from .archive import Suite
 from .cache import PROJECT, cached, key, say
 from .machine import Link, Machine, Options
@@ -31,10 +31,7 @@ def cross_system() -> system.System:
         cross.apt(f"install {packages} {cross.kernel.source}", network=True)
 
     cross = system.System(cached(f"cross-{system.stock().path.name}-{release()}", make))
-    # The Rust metadata takes minutes to rebuild, so the copies share it.
-    scripts = [PROJECT / "scripts/prepare-kdir", *kernels.METADATA_SCRIPTS]
-    name = f"metadata-{key(cross.path.name, *map(Path.read_text, scripts))}"
-    cross.binds = {system.METADATA: cached(name, lambda _: None)}
+    cross.keep_metadata()
     return cross
 
 

@@ -39,10 +39,14 @@ class Kernel:
 
 
 def checked(text: str, origin: str) -> str:
-    """`text`, which must be the name of a series. `origin` is where the user wrote it."""
-    if not re.fullmatch(r"[0-9]+\.[0-9]+", text):
+    """`text`, which must name a series or one point release. `origin` is where it was written."""
+    if not re.fullmatch(r"[0-9]+\.[0-9]+(\.[0-9]+)?", text):
         raise Failure(f"{origin}: {text!r} is not a Linux series, which is two numbers as in 7.3")
     return text
+
+
+def _source_package(series: str) -> str:
+    return f"linux-source-{'.'.join(series.split('.')[:2])}"
 
 
 def tested() -> list[str]:
@@ -65,10 +69,13 @@ def backports() -> Suite:
 def releases(suite: Suite, series: str, *parts: str) -> Iterator[tuple[str, str]]:
     """The version and release of each kernel that has its source and linux-PART-RELEASE.
 
-    The newest comes first.
+    The newest comes first. `series` may also be one point release.
     """
-    for version in suite.versions(f"linux-source-{series}"):
-        for name in suite.names(f"linux-headers-{version.split('-')[0]}+"):
+    for version in suite.versions(_source_package(series)):
+        upstream = version.split("-")[0]
+        if not f"{upstream}.".startswith(f"{series}."):
+            continue
+        for name in suite.names(f"linux-headers-{upstream}+"):
             release = name.removeprefix("linux-headers-")
             if release.endswith(f"-{FLAVOUR}") and all(
                 version in suite.versions(f"linux-{part}-{release}") for part in parts
@@ -89,6 +96,12 @@ def newest(suite: Suite, series: str, *parts: str) -> tuple[str, str]:
     others = " or ".join(other for other in offered(suite) if other != series)
     cure = f"choose {others}" if others else "set DEBIAN_MIRROR to a mirror that has one"
     raise Failure(f"{suite.name} has no complete Linux {series}: {cure}")
+
+
+@functools.cache
+def is_available(series: str) -> bool:
+    """Whether the cache or the archive has a stock kernel of `series`."""
+    return is_cached(f"linux-{series}") or any(releases(backports(), series, *PARTS))
 
 
 def _ask_archive(wanted: list[str]) -> str:
@@ -131,11 +144,11 @@ def _chosen(series: str | None) -> str:
     return checked(value, VARIABLE) if value else default_series()
 
 
-def fetch(suite: Suite, series: str, version: str, release: str, directory: Path) -> None:
+def _fetch(suite: Suite, series: str, version: str, release: str, directory: Path) -> None:
     """Unpacks a kernel's packages and its source into a cache directory."""
-    names = [*(f"linux-{part}-{release}" for part in PARTS), f"linux-source-{series}"]
+    names = [*(f"linux-{part}-{release}" for part in PARTS), _source_package(series)]
     suite.unpack((f"{name}={version}" for name in names), directory)
-    archive = directory / f"usr/src/linux-source-{series}.tar.xz"
+    archive = directory / f"usr/src/{_source_package(series)}.tar.xz"
     step(
         f"Unpacking the source of Linux {release}",
         root.enter(["tar", "-xf", archive.name, "--no-same-owner"], cwd=root.inner(archive.parent)),
@@ -148,7 +161,7 @@ def fetch(suite: Suite, series: str, version: str, release: str, directory: Path
 @functools.cache
 def _packages(series: str) -> Path:
     def make(directory: Path) -> None:
-        fetch(backports(), series, *newest(backports(), series, *PARTS), directory)
+        _fetch(backports(), series, *newest(backports(), series, *PARTS), directory)
 
     if not is_cached(f"linux-{series}"):
         # A series that the archive lacks leaves no directory behind.
@@ -158,7 +171,7 @@ def _packages(series: str) -> Path:
 
 def source(series: str | None = None) -> Path:
     series = _chosen(series)
-    return _packages(series) / f"usr/src/linux-source-{series}"
+    return _packages(series) / "usr/src" / _source_package(series)
 
 
 def _make(build: Path, *arguments: str) -> Command:

@@ -64,15 +64,15 @@ def _check_host() -> None:
         )
 
 
-def bootstrap(packages: list[str], directory: Path, *extra: str) -> None:
+def bootstrap(packages: list[str], directory: Path, *extra: str, suite: str = SUITE) -> None:
     """Fills `directory` with a Debian that has `packages`. `extra` goes to mmdebstrap."""
     archive = directory.with_suffix(".tar")
-    sources = [f"deb {url} {SUITE} main"] if (url := _host_mirror()) else []
+    sources = [f"deb {url} {suite} main"] if (url := _host_mirror()) else []
     add_backports = f"sed -i '1{{p; s/ {SUITE} / {SUITE}-backports /}}' \"$1/etc/apt/sources.list\""
     options = ["--variant=apt", f"--keyring={KEYRING}", f"--include={','.join(packages)}"]
-    options += [f"--setup-hook={add_backports}", *extra]
+    options += [f"--setup-hook={add_backports}", *extra] if suite == SUITE else extra
     options += [f'--aptopt={name} "{value}"' for name, value in host_apt_policy().items()]
-    step("Making the Debian root", ["mmdebstrap", *options, SUITE, archive, *sources])
+    step("Making the Debian root", ["mmdebstrap", *options, suite, archive, *sources])
     unpack = ["tar", "--extract", "--no-same-owner", "--exclude=./dev/*"]
     step("Unpacking the Debian root", [*unpack, "--file", archive, "--directory", directory])
     archive.unlink()

@@ -13,12 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import kernels, products, root
+from .archive import Suite
 from .cache import CACHE, PROJECT, Failure, cached, key
 from .guest import Guest
 from .machine import Link, Machine, Options
 
-# What a Debian cloud image has, as far as booting goes, and git for the clone.
-STOCK = ["git", "initramfs-tools", "iproute2", "linux-image-cloud-amd64", "systemd-sysv", "zstd"]
+# What a Debian cloud image has, as far as booting goes.
+STOCK = ["initramfs-tools", "iproute2", "linux-image-cloud-amd64", "systemd-sysv", "zstd"]
 
 # The user namespace maps only root, and no one is there to answer a prompt.
 APT = ["apt-get", "--yes", "--no-install-recommends", "-oAPT::Sandbox::User=root"]
@@ -61,6 +62,12 @@ class Packages:
     @property
     def all(self) -> str:
         return f"{self.image} {self.headers} {self.source}"
+
+
+def copy_checkout(directory: Path) -> None:
+    """Makes a plain source tree: the checkout without its history and its products."""
+    ignored = shutil.ignore_patterns(".git", "build", "target", "__pycache__")
+    shutil.copytree(PROJECT, directory, ignore=ignored)
 
 
 class System:
@@ -121,6 +128,12 @@ class System:
             copy.binds = self.binds
             yield copy
 
+    def keep_metadata(self) -> None:
+        """Makes the copies share their Rust metadata, which takes minutes to rebuild."""
+        scripts = [PROJECT / "scripts/prepare-kdir", *kernels.METADATA_SCRIPTS]
+        name = f"metadata-{key(self.path.name, *map(Path.read_text, scripts))}"
+        self.binds = {METADATA: cached(name, lambda _: None)}
+
     def seed_metadata(self, kernel: Packages) -> None:
         """Saves the minutes of rebuilding a kernel's Rust metadata, if the lab has that kernel."""
         built = kernels.stock(kernel.series)
@@ -134,25 +147,17 @@ class System:
         return self.apt(f"install --no-download {packages}")
 
     def clone_checkout(self) -> None:
-        """Clones the checkout's files, as they are now, to /root/mana_rdma."""
-        self.run(
-            f"""
-            git init --quiet --bare --initial-branch=main /srv/mana_rdma.git
-            git="git --git-dir=/srv/mana_rdma.git --work-tree={root.SRC}"
-            $git add --all
-            $git -c user.name=test -c user.email=test@localhost commit --quiet --message=Test
-            git clone --quiet file:///srv/mana_rdma.git
-            """
-        )
+        """Copies the checkout's files, as they are now, to /root/mana_rdma."""
+        copy_checkout(self.path / "root/mana_rdma")
 
     @contextlib.contextmanager
-    def boot(self, release: str) -> Iterator[Guest]:
+    def boot(self, release: str, *arguments: str) -> Iterator[Guest]:
         """Runs the system from a kernel and initramfs in its /boot until it has shut down."""
         products.guest_programs()
         shutil.copy(PROJECT / "build/bin/agent", self.path / "usr/local/sbin")
         (self.path / "etc/systemd/system/agent.service").write_text(AGENT_UNIT)
         with contextlib.closing(Link()) as link:
-            guest = Guest(_SystemMachine(link, self, release))
+            guest = Guest(_SystemMachine(link, self, release, arguments))
             yield guest
             if problems := guest.problems():
                 raise Failure("\n".join(problems))
@@ -163,13 +168,13 @@ class System:
 
 
 class _SystemMachine(Machine):
-    def __init__(self, link: Link, system: System, release: str) -> None:
+    def __init__(self, link: Link, system: System, release: str, extra: tuple[str, ...]) -> None:
         self._system = system
         self._release = release
         arguments = ["rw", "init=/sbin/init", "net.ifnames=0", "noresume", "systemd.show_status=0"]
         arguments += ["systemd.wants=agent.service", "systemd.getty_auto=0"]
         arguments += [f"systemd.mask={unit}.service" for unit in SLOW_UNITS]
-        super().__init__(link, 1, Options(kernel_arguments=tuple(arguments)))
+        super().__init__(link, 1, Options(kernel_arguments=(*arguments, *extra)))
 
     def _serve_root(self) -> list[str]:
         top = Path("/tmp/guest")
@@ -217,6 +222,39 @@ def stock() -> System:
         _download_kernels(system)
 
     return System(cached(f"system-{key(*packages, *kernels.tested())}", make))
+
+
+@functools.cache
+def unstable() -> System:
+    """Debian unstable with its own compilers, cloud kernel, headers and source. Work on a copy."""
+    packages = sorted(
+        {*STOCK, *_dependencies(), f"linux-headers-{kernels.FLAVOUR}", "linux-source"}
+    )
+    make = functools.partial(root.bootstrap, packages, suite="unstable")
+    system = System(cached(f"unstable-{key(*packages)}", make))
+    system.keep_metadata()
+    return system
+
+
+@functools.cache
+def without_dpkg() -> System:
+    """Stands for another distribution. It has DKMS and the debug kernel, and no Debian tools."""
+    kernel = kernels.debug()
+
+    def make(directory: Path) -> None:
+        other = System(root.path()).copy_to(directory)
+        Suite(root.SUITE).unpack(["dkms"], directory)
+        modules = f"/usr/lib/modules/{kernel.release}"
+        other.run(
+            f"""
+            rm /usr/bin/dpkg* /usr/bin/apt*
+            mkdir -p /usr/lib/modules /var/lib/dkms
+            cp -R {root.inner(kernel.modules)}/{kernel.release} {modules}
+            ln -sfn {root.inner(kernel.build)} {modules}/build
+            """
+        )
+
+    return System(cached(f"no-dpkg-{root.path().name}-{kernel.build.name}", make))
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from support.outages import WAYS
 from support.state import await_gids, settings
 from support.traffic import pingpong, rping
 from support.uverbs import MIB
+from support.vms import OLDER_SERIES
 
 RUST_RXE, RXE_RUST, RXE = (
     pytest.param(sides, marks=pytest.mark.stress) for sides in ("rust-rxe", "rxe-rust", "rxe")
@@ -117,6 +118,16 @@ def test_nvme(boot, sides):
         assert host.run("cat /sys/block/nvme0n1/queue/max_hw_sectors_kb").strip() == "1024"
         verify_disk(host, {"4k-4k": 1, "8k-512k": 8, "1m-1m": 32})
         interrupt_io(host, port_withdrawn(target))
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("series", OLDER_SERIES)
+def test_nvme_and_nfs_on_an_older_series(boot, series):
+    host, target = boot("rust", "rust", series=series, fresh=True)
+    with nvme_disk(host, target):
+        verify_disk(host, {"4k-4k": 1, "8k-512k": 8, "1m-1m": 32})
+        interrupt_io(host, port_withdrawn(target))
+    verify_nfs(host, target, largest=4 * MIB)
 
 
 @pytest.mark.stress

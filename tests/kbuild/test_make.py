@@ -9,6 +9,7 @@ import pytest
 from lab import kernels, root
 from lab.cache import PROJECT
 
+RELEASE = f"{kernels.tested()[-1]}.1"
 GOOD = 'CONFIG_RUST=y\nCONFIG_MICROSOFT_MANA=m\nCONFIG_RUSTC_VERSION_TEXT="rustc 1.0.0"\n'
 
 
@@ -29,16 +30,17 @@ def test_builds_for_kdir():
     ("release", "config", "argument", "message"),
     [
         (None, GOOD, "V=0", "no kernel headers"),
-        ("7.3.1", GOOD, "KDIR=/tmp/a b", "without spaces"),
-        ("6.12.1", GOOD, "V=0", "Linux 6.12.1 is not supported.\nUse Linux 7.3."),
-        ("7.30.1", GOOD, "V=0", "Linux 7.30.1 is not supported"),
-        ("7.3.1", "CONFIG_MICROSOFT_MANA=m\n", "V=0", "built without Rust"),
-        ("7.3.1", "CONFIG_RUST=y\n", "V=0", "has no mana.ko"),
-        ("7.3.1", GOOD, "RUSTC=absent", "absent is not installed"),
-        ("7.3.1", GOOD, "V=0", "built with 'rustc 1.0.0'"),
-        ("7.3.1", GOOD, "RUSTC=/tmp/kdir/rustc", "lacks the kernel's Rust metadata"),
+        (RELEASE, GOOD, "KDIR=/tmp/a b", "without spaces"),
+        ("6.12.1", GOOD, "V=0", "6.12.1 is of an untested series. The tested ones are: 7."),
+        ("7.30.1", GOOD, "V=0", "\nTo try it all the same, add MANA_RDMA_UNTESTED=1 to the make"),
+        ("7.30.1", GOOD, "MANA_RDMA_UNTESTED=1", "built with 'rustc 1.0.0'"),
+        (RELEASE, "CONFIG_MICROSOFT_MANA=m\n", "V=0", "built without Rust"),
+        (RELEASE, "CONFIG_RUST=y\n", "V=0", "has no mana.ko"),
+        (RELEASE, GOOD, "RUSTC=absent", "absent is not installed.\nInstall bindgen and 'rustc 1."),
+        (RELEASE, GOOD, "V=0", "built with 'rustc 1.0.0'"),
+        (RELEASE, GOOD, "RUSTC=/tmp/kdir/rustc", f"on Ubuntu, linux-lib-rust-{RELEASE}"),
     ],
-    ids=["headers", "path", "old", "new", "rust", "mana", "no-rustc", "wrong-rustc", "metadata"],
+    ids=lambda value: str(value).partition("\n")[0][:20],
 )
 def test_names_the_cause(tmp_path, release, config, argument, message):
     (tmp_path / ".config").write_text(config)
@@ -50,6 +52,7 @@ def test_names_the_cause(tmp_path, release, config, argument, message):
     result = make("KDIR=/tmp/kdir", argument, binds={"/tmp/kdir": tmp_path})
     assert result.returncode != 0
     assert message in result.stderr
+    assert "apt-get" not in result.stderr
 
 
 def test_a_host_without_apt_is_told_what_to_install(tmp_path):

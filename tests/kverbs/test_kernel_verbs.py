@@ -10,7 +10,7 @@ from support.audit import OTHER_DEVICE
 from support.hardware import Feature, Vendor
 from support.state import firmware_without, settings
 from support.uverbs import WcStatus
-from support.vms import KERNELS
+from support.vms import KERNELS, OLDER_SERIES
 from support.workloads import CASES
 
 # The cases that Soft-RoCE fails, each with the message of the failed check.
@@ -137,6 +137,14 @@ def test_cases(boot):
     (vm,) = boot("rust", kernel="debug")
     figures = pass_cases(vm, *short_cases(vm), timeout=900)
     assert figures["ud_flush_sends"] == figures["rc_flush_sends"] == {"flushed": 6}
+    assert_nothing_left(vm)
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("series", OLDER_SERIES)
+def test_cases_on_an_older_series(boot, series):
+    (vm,) = boot("rust", series=series, fresh=True)
+    assert pass_cases(vm, timeout=900).keys() >= {*short_cases(vm), *LONG}
     assert_nothing_left(vm)
 
 

@@ -10,70 +10,39 @@ import shutil
 import pytest
 
 from lab import kernels, system
-from lab.guest import Guest
 from support import selftest
+from support.installed import (
+    DEB,
+    both,
+    drivers,
+    is_installed,
+    leftovers,
+    link_up,
+    load_order,
+    selftest_passes,
+)
 
 pytestmark = pytest.mark.stress
 
-SOURCE = f"linux-source-{kernels.SERIES}"
-DEB = "./mana_rdma/build/mana-rdma-dkms_*_all.deb"
+# What `make install` of version 0.1.0 wrote. Its softdep would override a blacklist.
+FIRST_SETTINGS = """\
+# SPDX-License-Identifier: GPL-2.0
+# A device goes to the first driver that was loaded for it, so mana_rdma gets both of mana.ko's.
+# If it is missing or the kernel refuses it, mana_ib is loaded all the same and gets them.
+softdep mana_ib pre: mana_rdma
+"""
 STATE = "ip -brief address; lsmod | cut -d ' ' -f 1 | grep mana; rdma link; ls -lR /etc"
-
-
-def drivers(vm: Guest) -> dict[str, str]:
-    """The module that drives each auxiliary device."""
-    listing = vm.run("cd /sys/bus/auxiliary/devices && stat -c %N mana.*/driver/module")
-    return {line.split(".")[1]: line.split("/")[-1].strip("'") for line in listing.splitlines()}
-
-
-def both(module: str) -> dict[str, str]:
-    return {"eth": module, "rdma": module}
-
-
-def link_up(vm: Guest) -> None:
-    vm.run(f"ip link set eth0 up && ip address add {vm.address}/24 dev eth0")
-    vm.run("until grep -q ffff /sys/class/infiniband/mana_0/ports/1/gids/*; do sleep 0.1; done")
-
-
-def selftest_passes(vm: Guest) -> str:
-    report = vm.run("mana-rdma-selftest")
-    selftest.assert_passed(report)
-    return report
 
 
 def initramfs(machine: system.System) -> str:
     return machine.run(f"lsinitramfs /boot/initrd.img-{machine.release}")
 
 
-def load_order(machine: system.System, arguments: str) -> list[str]:
-    plan = machine.run(f"modprobe -S {machine.release} --show-depends {arguments}")
-    return re.findall(r"(mana_\w+)\.ko", plan)
-
-
-@pytest.fixture(scope="module")
-def with_package():
-    """The package on Debian's own kernel. Every later initramfs has mana_ib."""
-    with system.stock().copy() as machine:
-        machine.clone_checkout()
-        machine.run("make -C mana_rdma deb && echo mana_ib >>/etc/initramfs-tools/modules")
-        assert "keeps mana_ib" in machine.apt(f"install {DEB}")
-        yield machine
-
-
-@pytest.fixture(scope="module")
-def upgraded(with_package):
-    """The supported kernel comes after the package, so it is the kernel's hook that builds."""
-    with with_package.copy() as machine:
-        output = machine.install_kernel()
-        status = machine.run("dkms status; cat /var/lib/dkms/*/*/build/make.log || true")
-        assert f"{machine.release}, x86_64: installed" in status, output
-        yield machine
-
-
 @pytest.fixture(scope="module")
 def with_clone():
     with system.stock().copy() as machine:
-        machine.install_kernel()
+        machine.seed_metadata(machine.kernel)
+        machine.install(machine.kernel.all)
         machine.clone_checkout()
         yield machine
 
@@ -101,7 +70,7 @@ def test_dkms_signs_with_the_machines_key(upgraded):
 class TestPackageAfterReboot:
     @pytest.fixture(scope="class")
     def vm(self, upgraded):
-        with upgraded.boot(upgraded.release) as vm:
+        with upgraded.copy() as machine, machine.boot(machine.release) as vm:
             link_up(vm)
             yield vm
 
@@ -132,7 +101,7 @@ class TestPackageAfterReboot:
         vm.run("echo 1 >/sys/module/module/parameters/sig_enforce")
         vm.run("rmmod mana_ib mana_rdma && udevadm trigger --settle -c add -s auxiliary")
         assert drivers(vm) == both("mana_ib")
-        assert "FAIL: the C driver mana_ib is bound" in selftest.failure(vm)
+        assert re.match("FAIL: the C driver mana_ib is bound.* enrolled key", selftest.failure(vm))
 
     def test_the_selftest_fails_without_a_nic(self, vm):
         vm.run("echo 1 >/sys/class/net/eth0/device/remove")
@@ -140,20 +109,11 @@ class TestPackageAfterReboot:
 
 
 @pytest.mark.vm
-def test_a_second_kernel_without_a_build_gets_mana_ib(upgraded):
-    upgraded.apt(f"install --no-download linux-image-{upgraded.old_release}")
-    with upgraded.boot(upgraded.old_release) as vm:
-        assert vm.run("uname -r").strip() == upgraded.old_release
-        assert drivers(vm) == both("mana_ib")
-        assert "mana_rdma is not installed for this kernel" in selftest.failure(vm)
-
-
-@pytest.mark.vm
 def test_removing_the_package_restores_mana_ib(upgraded):
     with upgraded.copy() as machine:
         machine.apt("remove mana-rdma-dkms")
         assert "mana_rdma.ko" not in initramfs(machine)
-        assert machine.run("find /usr /etc /var/lib/dkms -name 'mana?rdma*'") == ""
+        assert leftovers(machine) == ""
         with machine.boot(machine.release) as vm:
             assert drivers(vm) == both("mana_ib")
 
@@ -162,25 +122,17 @@ def test_the_package_builds_for_a_kernel_that_is_there(with_clone):
     with with_clone.copy() as machine:
         machine.run("make -C mana_rdma deb")
         machine.apt(f"install {DEB}")
-        assert f"{machine.release}, x86_64: installed" in machine.run("dkms status")
-        assert load_order(machine, "mana_ib") == ["mana_rdma", "mana_ib"]
-        assert load_order(machine, "--ignore-install mana_ib") == ["mana_ib"]
-
-
-def test_a_failed_build_does_not_stop_a_kernel_upgrade(with_package):
-    with with_package.copy() as machine:
-        machine.run("sed -i '$a #error broken' /usr/src/mana-rdma-*/include/bindings.h")
-        assert "make.log" in machine.install_kernel()
-        assert "broken" in machine.run("cat /var/lib/dkms/mana-rdma/*/build/make.log")
-        assert re.findall(r"mana_\w+\.ko", initramfs(machine)) == ["mana_ib.ko"]
-        assert load_order(machine, "auxiliary:mana.rdma") == ["mana_ib"]
+        assert is_installed(machine, machine.release)
+        assert load_order(machine, machine.release) == ["mana_rdma", "mana_ib"]
 
 
 @pytest.mark.vm
 def test_make_install_and_uninstall(with_clone):
     with with_clone.copy() as machine:
+        machine.run(f"printf '%s' \"{FIRST_SETTINGS}\" >/etc/modprobe.d/mana_rdma.conf")
         machine.run(make(machine))
         assert "Rebuilding" not in machine.run(make(machine, "install"))
+        assert "softdep mana_ib" not in machine.run("modprobe --showconfig")
         # It has no mana_ib, and takes minutes to make under emulation.
         assert "mana_ib" not in initramfs(machine)
         machine.run("sed -i '/^update_initramfs=/s/yes/no/' /etc/initramfs-tools/update-*.conf")
@@ -191,7 +143,7 @@ def test_make_install_and_uninstall(with_clone):
 
             vm.run("make -C mana_rdma uninstall", timeout=300)
             assert drivers(vm) == both("mana_ib")
-            assert machine.run("find /usr /etc -name 'mana?rdma*'") == ""
+            assert leftovers(machine) == ""
 
             vm.run("make -C mana_rdma --assume-old=module install", timeout=300)
             assert drivers(vm) == both("mana_rdma")
@@ -205,13 +157,14 @@ def test_make_install_and_uninstall(with_clone):
 
 
 def test_a_missing_source_stops_the_build(with_clone):
-    other_version = f"/^Package: {SOURCE}$/,/^$/s/^Version: .*/Version: 0.1/"
-    cure = f"\nRun 'sudo apt-get install {SOURCE}={kernels.SERIES}"
+    source = f"linux-source-{with_clone.kernel.series}"
+    other_version = f"/^Package: {source}$/,/^$/s/^Version: .*/Version: 0.1/"
+    cure = f"\nRun 'sudo apt-get install {source}={with_clone.kernel.version}"
     with with_clone.copy() as machine:
         for damage, message in [
             ("dpkg --remove rust-src", "is not installed.\nRun 'sudo apt-get install rust-src'"),
-            (f"sed -i '{other_version}' /var/lib/dpkg/status", f"{SOURCE} is 0.1.{cure}"),
-            (f"dpkg --remove {SOURCE}", f"{SOURCE} is not installed.{cure}"),
+            (f"sed -i '{other_version}' /var/lib/dpkg/status", f"{source} is 0.1.{cure}"),
+            (f"dpkg --remove linux-source {source}", f"{source} is not installed.{cure}"),
         ]:
             machine.run(damage)
             result = machine.attempt(make(machine, "METADATA=build/metadata"))

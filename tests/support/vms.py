@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 
-from lab import measurements
+from lab import kernels, measurements
 
 # The debug kernel, set up for fault injection.
 STRICT = {
@@ -25,3 +25,9 @@ COUNTING = dataclasses.asdict(measurements.COUNTING)
 
 # Values of a `kernel` parameter: `make test` runs the first, and `make stress` the second.
 KERNELS = ["stock", pytest.param("debug", marks=pytest.mark.stress)]
+
+# Values of a `series` parameter: each tested series but the newest, which the other tests use.
+OLDER_SERIES = [
+    pytest.param(series, marks=pytest.mark.series(series))
+    for series in kernels.tested()[:-1] or kernels.tested()
+]

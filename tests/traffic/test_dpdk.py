@@ -6,7 +6,9 @@ import re
 import pytest
 
 from lab import network, products
+from lab.guest import Guest
 from support.state import await_gids
+from support.vms import OLDER_SERIES
 
 MAC = network.mac(1)
 
@@ -24,7 +26,16 @@ def command_line() -> str:
 
 @pytest.mark.parametrize("driver", [pytest.param("c", marks=pytest.mark.stress), "rust"])
 def test_testpmd(boot, driver):
-    vm, peer = boot(driver, "c")
+    reflect_udp(*boot(driver, "c"))
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("series", OLDER_SERIES)
+def test_testpmd_on_an_older_series(boot, series):
+    reflect_udp(*boot("rust", "c", series=series, fresh=True))
+
+
+def reflect_udp(vm: Guest, peer: Guest) -> None:
     objects = vm.model("objects")
     peer.run(f"ip neighbour replace {vm.address} lladdr {MAC} dev eth0")
     vm.run("sysctl vm.nr_hugepages=32 && ip link set eth0 down")

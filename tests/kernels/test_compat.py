@@ -1,0 +1,44 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The differences between kernels stay in rust/compat, and mana_fields.c stays complete."""
+
+import re
+
+from lab import kernels, products
+from lab.cache import PROJECT
+
+COMPAT = PROJECT / "rust/compat"
+
+
+def test_only_the_compat_layer_tests_for_features():
+    sources = [*PROJECT.glob("src/**/*.rs"), *PROJECT.glob("rust/[!ch]*/**/*.rs")]
+    options = {
+        option for path in sources for option in re.findall(r"\bcfg\w*!?\((.*)\)", path.read_text())
+    }
+    assert options == {"MANA_RDMA_KUNIT"}
+    in_c = [*PROJECT.glob("rust/*/*.c"), *PROJECT.glob("include/*.h")]
+    assert not [path for path in in_c if "LINUX_VERSION" in path.read_text()]
+
+
+def test_the_newest_tested_series_has_each_probed_feature():
+    """A probe that never succeeds would hide behind its fallback."""
+    kernel = kernels.stock(kernels.default_series())
+    products.driver(kernel)
+    found = (PROJECT / f"build/module-{kernel.label}/rust/compat/features").read_text()
+    probes = re.findall(r'probe = "(\w+)"', (COMPAT / "probes.rs").read_text())
+    assert re.findall(r'has="(\w+)"', found) == probes
+
+
+def test_each_field_of_mana_ko_is_listed():
+    rows = re.findall(r"^FIELD\(\w+, ([\w.]+)", (COMPAT / "mana_fields.c").read_text(), re.M)
+    listed = {name for row in rows for name in row.split(".")}
+    used = set()
+    for path in PROJECT.glob("rust/gdma/*.rs"):
+        # A chain of fields that starts at a raw pointer, up to the first method.
+        chains = re.findall(r"\(\*(?:[^()]|\([^()]*\))*\)((?:\.\w+\b(?![(:]))+)", path.read_text())
+        used |= {name.rstrip("_") for chain in chains for name in chain.split(".")}
+    helpers = (PROJECT / "rust/bindings/helpers.c").read_text().partition("mana_helper_")[2]
+    for chain in re.findall(r"->([\w.]+)", helpers + (COMPAT / "helpers.c").read_text()):
+        used |= set(chain.split("."))
+    assert {"hwc_timeout", "cq_table", "rdma_teardown", "child_cq"} <= used
+    # The others are not mana.ko's.
+    assert used - listed == {"", "__bindgen_anon_1", "registration_data_rust"}
