@@ -11,7 +11,6 @@ pub mod sync;
 use core::borrow::Borrow;
 use kernel::{
     dma::{Coherent, DmaAddress},
-    prelude::*,
     transmute::{AsBytes, FromBytes},
 };
 
@@ -34,7 +33,7 @@ pub use pin_init::raw_init;
 /// `slot` must be valid for writes. The value must not move until it is dropped.
 #[cfg(not(has = "raw_init"))]
 #[inline(always)]
-pub unsafe fn raw_init<T>(slot: *mut T, init: impl PinInit<T>) {
+pub unsafe fn raw_init<T>(slot: *mut T, init: impl pin_init::PinInit<T>) {
     // SAFETY: `slot` is valid for writes and is pinned, and the initialiser cannot fail.
     let Ok(()) = unsafe { init.__pinned_init(slot) };
 }

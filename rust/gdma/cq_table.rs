@@ -237,8 +237,8 @@ impl<H: CqCallback> CqTable<H> {
             let present = slot.load(Acquire);
             // SAFETY: The helper survives a CQ that mana.ko has freed. That CQ has left the slot,
             // so the exchange fails whatever the helper reads.
-            (present.is_null()
-                || unsafe { bindings::compat_helper_cq_context(present) } == vacant())
+            let context = || unsafe { bindings::compat_helper_cq_context(present) };
+            (present.is_null() || context() == vacant())
                 && slot.cmpxchg(present, entry.queue.get(), Full).is_ok()
         };
         if !published {
