@@ -155,6 +155,11 @@ static COMMANDS: &[Command] = &commands! {
     0x30023 QUERY_DEVICE_COUNTERS RNIC "h8" 32 adapter::device_counters;
 };
 
+/// Commands whose version 1 is shorter than the version above. Linux 7.2's mana.ko sends these.
+static FIRST_VERSIONS: &[Command] = &commands! {
+    0x20004 CREATE_WQ_OBJ ETH "h8 v4 z4 h8 h8 v4 v4 z4 h4" 16 vport::create_queue;
+};
+
 static UNKNOWN: Command = Command {
     code: 0,
     name: "UNKNOWN",
@@ -184,6 +189,12 @@ impl Command {
         self.devices == ETH
     }
 
+    /// This command, with the layout of the version that the request's `header` gives.
+    fn version_of(&self, header: &[u8]) -> &Self {
+        let first = FIRST_VERSIONS.iter().find(|first| first.code == self.code);
+        first.filter(|_| header.le16(8) == 1).unwrap_or(self)
+    }
+
     /// Cuts a body into its fields, each with its letter and offset. `None` if it does not fit.
     fn split<'a>(&self, body: &'a [u8]) -> Option<Vec<(char, usize, &'a [u8])>> {
         let layout = match self.name {
@@ -204,7 +215,7 @@ impl Command {
     /// The request in hex, with dots for each handle, id, key or address that is not zero.
     pub fn masked(&self, request: &[u8]) -> String {
         let (header, body) = request.split_at(REQUEST_HEADER);
-        let Some(parts) = self.split(body) else { return hex::encode(request) };
+        let Some(parts) = self.version_of(header).split(body) else { return hex::encode(request) };
         let parts = parts.into_iter().map(|(kind, _, bytes)| match kind {
             'h' if !is_zero(bytes) => "..".repeat(bytes.len()),
             _ => hex::encode(bytes),
@@ -222,10 +233,11 @@ impl Command {
         );
         require!(request.version > 0 && header.le16(24) > 0, "a version in the header is 0");
         require!(header.le32(12) as usize == message.len(), "the header has the wrong size");
-        let (asked, size) = (header.le32(28) as usize, REPLY_HEADER + self.reply_size);
+        let version = self.version_of(header);
+        let (asked, size) = (header.le32(28) as usize, REPLY_HEADER + version.reply_size);
         require!(asked == size, "the reply has {size} bytes, not {asked}");
         require!(self.devices.contains(&request.device), "sent to device {:#x}", request.device);
-        let parts = self.split(body).ok_or(format!("a request of {} bytes", message.len()))?;
+        let parts = version.split(body).ok_or(format!("a request of {} bytes", message.len()))?;
         for (kind, at, bytes) in parts {
             require!(kind != 'z' || is_zero(bytes), "the reserved field at {at} is not zero");
         }

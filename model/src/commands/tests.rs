@@ -6,8 +6,9 @@ use crate::bytes::{quads, words};
 
 fn message(name: &str, body: &[u8]) -> Vec<u8> {
     let command = by_name(name).unwrap();
+    let version = if FIRST_VERSIONS.iter().any(|first| first.name == name) { 3 } else { 1 };
     let sizes = [REQUEST_HEADER + body.len(), REPLY_HEADER + command.reply_size];
-    let [request, reply] = sizes.map(|size| words(&[0, command.code, 1, size as u32]));
+    let [request, reply] = sizes.map(|size| words(&[0, command.code, version, size as u32]));
     [&request, &reply, &words(&[command.devices[0], 0]), body].concat()
 }
 
@@ -46,6 +47,21 @@ fn an_mr_takes_only_a_whole_region_and_keeps_it() {
     fails(device, "CREATE_MR", &[pd, 1, 0, 0, 0, 0], "does not allow a DMA MR");
     fails(device, "CREATE_PD", &[1 << 32], "reserved field");
     fails(device, "CREATE_PD", &[0, 0], "a request of 56 bytes");
+}
+
+#[test]
+fn a_request_must_have_the_sizes_of_its_version() {
+    let (device, command) = (&mut Device::new([2; 6]), by_name("CREATE_WQ_OBJ").unwrap());
+    let mut refusal = |version, body_size, reply_size| {
+        let mut request = message(command.name, &vec![0; body_size]);
+        (request[8], request[28]) = (version, reply_size);
+        let Err(Failure::Violation(text)) = command.run(device, &request) else { panic!() };
+        text
+    };
+    assert_eq!(refusal(1, 48, 48), "there is no such vport");
+    assert_eq!(refusal(3, 56, 56), "there is no such vport");
+    assert_eq!(refusal(1, 56, 48), "a request of 96 bytes");
+    assert_eq!(refusal(3, 56, 48), "the reply has 56 bytes, not 48");
 }
 
 #[test]
