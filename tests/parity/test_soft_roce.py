@@ -42,6 +42,7 @@ def test_tshark_decodes_the_link(boot):
     pingpong(ours, theirs)
     rping(ours, theirs, ipv6=True)
     rping(theirs, ours)
+    ours.end_jobs()
     assert ours.problems() == []
     ours.machine.stop()
     capture = ours.machine.link.capture
