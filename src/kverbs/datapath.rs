@@ -9,7 +9,10 @@ use super::{
     qp::KernelQpAttr,
     shadow::{KernelHost, WrFifo},
 };
-use crate::{common::mr::Mr, rnic::qp_table::FaultHandler};
+use crate::{
+    common::mr::Mr,
+    rnic::{addresses::Addresses, qp_table::FaultHandler},
+};
 use compat::sync::{new_spinlock_irq, SpinLockIrq};
 use gdma::{memory::DmaMemory, Gdma};
 use kernel::{
@@ -55,6 +58,8 @@ pub(super) struct QpDatapath {
     has_fault: AtomicFlag,
     /// Whether a GSI QP refuses new sends. It changes under `queues`.
     pub(super) refuses_sends: AtomicFlag,
+    /// The source addresses from which a GSI QP may send.
+    pub(super) addresses: Arc<Addresses>,
     send_cq: CqDatapath,
     receive_cq: CqDatapath,
     pub(super) number: u32,
@@ -99,6 +104,7 @@ impl QpDatapath {
             control <- Work::new(attr.adapter.workqueue.clone(), class, QpControl::new()),
             has_fault: AtomicFlag::new(false),
             refuses_sends: AtomicFlag::new(false),
+            addresses: attr.adapter.addresses.clone(),
             send_cq: attr.send_cq.datapath.clone(),
             receive_cq: attr.receive_cq.datapath.clone(),
             number,

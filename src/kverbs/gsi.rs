@@ -15,7 +15,7 @@ use super::{
     datapath::{errno, sges, QpDatapath, Sends},
     qp::KernelQpAttr,
 };
-use crate::{common::nic::qp_caps, rnic::addresses::Addresses};
+use crate::common::nic::qp_caps;
 use compat::code::{EADDRNOTAVAIL, ENETDOWN};
 use gdma::object::AnyFirmwareObject;
 use kernel::{
@@ -232,10 +232,10 @@ fn fail_sends(qp: &QpDatapath) {
 
 /// Posts sends to a GSI QP.
 ///
-/// A send whose source is not in `addresses` would stop the firmware QP, so it is refused. A
+/// A send whose source address was deleted would stop the firmware QP, so it is refused. A
 /// refused post also ends ib_cm's retransmissions, which an error completion does not.
 #[inline(never)]
-pub(super) fn post_send(qp: &QpDatapath, list: &mut Sends<'_>, addresses: &Addresses) -> Result {
+pub(super) fn post_send(qp: &QpDatapath, list: &mut Sends<'_>) -> Result {
     let mut queues = qp.queues.lock();
     let Sender::Datagram(queue) = queues.sender() else {
         drop(queues);
@@ -245,7 +245,7 @@ pub(super) fn post_send(qp: &QpDatapath, list: &mut Sends<'_>, addresses: &Addre
         if qp.refuses_sends.load(Relaxed) {
             return Err(ENETDOWN);
         }
-        if addresses.contains(&wr.destination()?.ah.source) {
+        if qp.addresses.contains(&wr.destination()?.ah.source) {
             return qp.post_datagram(queue, id, wr);
         }
         if qp.gdma.net_ratelimit() {

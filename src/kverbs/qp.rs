@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     common::nic::{qp_caps, Nic},
-    rnic::{adapter::Adapter, addresses::Addresses},
+    rnic::adapter::Adapter,
 };
 use gdma::doorbell::KernelDoorbells;
 use kernel::{prelude::*, sync::Arc};
@@ -165,10 +165,9 @@ impl KernelQp {
         self.datapath.post_recv(list)
     }
 
-    /// Posts to a GSI QP. A datagram's source must be one of `addresses`.
     #[inline(always)]
-    pub(crate) fn post_gsi_send(&self, list: &mut Sends<'_>, addresses: &Addresses) -> Result {
-        gsi::post_send(&self.datapath, list, addresses)
+    pub(crate) fn post_gsi_send(&self, list: &mut Sends<'_>) -> Result {
+        gsi::post_send(&self.datapath, list)
     }
 
     #[inline(always)]

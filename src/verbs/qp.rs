@@ -10,12 +10,12 @@ use crate::{
         ah::Ah,
         qp::{KernelQp, KernelQpAttr},
     },
-    rnic::{addresses::Addresses, qp::check_modify, user_qp::UserQp},
+    rnic::{qp::check_modify, user_qp::UserQp},
 };
 use compat::code::EOPNOTSUPP;
 use kernel::{
     prelude::*,
-    sync::{new_mutex, Arc, Mutex},
+    sync::{new_mutex, Mutex},
 };
 use mana_hw::command::queue::QpInitHandles;
 use rdma::{
@@ -29,7 +29,7 @@ use rdma::{
 
 enum QpKind {
     Kernel(KernelQp),
-    Gsi(KernelQp, Arc<Addresses>),
+    Gsi(KernelQp),
     User(KBox<UserQp>),
     Raw(KBox<RawQp>),
     Rss(KBox<RssQp>),
@@ -71,7 +71,7 @@ impl QpKind {
         };
         let qp = KernelQp::new(&attr, kernel)?;
         Ok(match attr.qp_type {
-            QpType::Gsi => Self::Gsi(qp, roce.adapter.addresses.clone()),
+            QpType::Gsi => Self::Gsi(qp),
             _ => Self::Kernel(qp),
         })
     }
@@ -97,6 +97,7 @@ impl QpKind {
     }
 }
 
+/// The variants of `kind` are one pointer each, so that a QP with its `ib_qp` fits `kmalloc-512`.
 #[pin_data]
 pub(super) struct Qp {
     kind: QpKind,
@@ -111,7 +112,7 @@ impl Qp {
     /// Records the move to ERR, which is the only change that the device makes by itself.
     fn refresh_state(&self, attributes: &mut Attributes) {
         let has_failed = match &self.kind {
-            QpKind::Kernel(qp) | QpKind::Gsi(qp, _) => qp.has_failed(),
+            QpKind::Kernel(qp) | QpKind::Gsi(qp) => qp.has_failed(),
             QpKind::User(qp) => qp.has_failed(),
             QpKind::Raw(_) | QpKind::Rss(_) => false,
         };
@@ -143,7 +144,7 @@ impl qp::Operations<Mana> for Qp {
         }?;
         let (state, port) = match &kind {
             QpKind::Kernel(_) | QpKind::User(_) => (State::Reset, 0),
-            QpKind::Gsi(..) => (State::Reset, attr.port),
+            QpKind::Gsi(_) => (State::Reset, attr.port),
             // A raw packet QP has no state machine.
             QpKind::Raw(qp) => (State::ReadyToSend, qp.port()),
             QpKind::Rss(qp) => (State::ReadyToSend, qp.port()),
@@ -162,7 +163,7 @@ impl qp::Operations<Mana> for Qp {
 
     fn number(&self) -> u32 {
         match &self.kind {
-            QpKind::Kernel(qp) | QpKind::Gsi(qp, _) => qp.number(),
+            QpKind::Kernel(qp) | QpKind::Gsi(qp) => qp.number(),
             QpKind::User(qp) => qp.number(),
             QpKind::Raw(qp) => qp.number(),
             QpKind::Rss(qp) => qp.number(),
@@ -186,8 +187,8 @@ impl qp::Operations<Mana> for Qp {
         let port_mtu = || Some(Mtu::of(mana.netdev(port)?, mana.protocol(port)));
         let result = match &self.kind {
             // ib_mad asks for this after a send error. The driver restarts the QP by itself.
-            QpKind::Gsi(..) if [current.state, new.state] == [State::ReadyToSend; 2] => Ok(()),
-            QpKind::Kernel(qp) | QpKind::Gsi(qp, _) => {
+            QpKind::Gsi(_) if [current.state, new.state] == [State::ReadyToSend; 2] => Ok(()),
+            QpKind::Kernel(qp) | QpKind::Gsi(qp) => {
                 qp.modify(&mana.nic, request, &current, &new, port_mtu)
             }
             QpKind::User(qp) => qp.modify(&mana.nic, request, &current),
@@ -209,7 +210,7 @@ impl qp::Operations<Mana> for Qp {
     fn post_send(&self, list: &mut Sends<'_, Mr, Ah>) -> Result {
         match &self.kind {
             QpKind::Kernel(qp) => qp.post_send(list),
-            QpKind::Gsi(qp, addresses) => qp.post_gsi_send(list, addresses),
+            QpKind::Gsi(qp) => qp.post_gsi_send(list),
             _ => Err(EINVAL),
         }
     }
@@ -218,14 +219,14 @@ impl qp::Operations<Mana> for Qp {
     fn post_recv(&self, list: &mut Receives<'_>) -> Result {
         match &self.kind {
             QpKind::Kernel(qp) => qp.post_recv(list),
-            QpKind::Gsi(qp, _) => qp.post_gsi_recv(list),
+            QpKind::Gsi(qp) => qp.post_gsi_recv(list),
             _ => Err(EINVAL),
         }
     }
 
     fn describe(&self, attrs: &mut DriverAttrs) -> Result {
         match &self.kind {
-            QpKind::Kernel(qp) | QpKind::Gsi(qp, _) => qp.describe(attrs),
+            QpKind::Kernel(qp) | QpKind::Gsi(qp) => qp.describe(attrs),
             QpKind::User(qp) => qp.describe(attrs),
             QpKind::Raw(qp) => qp.describe(attrs),
             QpKind::Rss(qp) => qp.describe(attrs),

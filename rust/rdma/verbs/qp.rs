@@ -143,8 +143,8 @@ pub trait Operations<P: Provider>: Send + Sync + Sized {
 struct QpData<T> {
     // Fields drop in order, so events and completions end before the provider's data does.
     gate: EventGate<bindings::ib_qp>,
-    /// Only a kernel QP has these.
-    links: Option<QpLinks>,
+    /// Only a kernel QP has these. The box keeps the QPs of user space small.
+    links: Option<KBox<QpLinks>>,
     capacity: Capacity,
     signal_all: bool,
     is_datagram: bool,
@@ -216,7 +216,7 @@ unsafe extern "C" fn create_qp<P: Provider>(
                     send,
                     receive,
                 };
-                (Owner::Kernel(attr), Some(links))
+                (Owner::Kernel(attr), Some(KBox::new(links, GFP_KERNEL)?))
             }
         };
         let init_attr = InitAttr {
