@@ -327,7 +327,7 @@ impl<H: Host> ConnectedQueue<H> {
     #[inline(always)]
     pub(super) fn retire(&mut self, sink: &mut impl Sink<H::Fifo>) -> bool {
         let sequence = &mut self.sequence;
-        while let Some(oldest) = self.shadow.oldest() {
+        while let Some(&oldest) = self.shadow.oldest() {
             if oldest.managed && sequence.managed_done == sequence.managed_retired {
                 // No CQE has confirmed this MMQ request. It is done all the same if the peer has
                 // acknowledged a packet of the next SQ WQE, because that WQE is fenced.

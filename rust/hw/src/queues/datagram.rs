@@ -125,7 +125,7 @@ impl<H: Host> DatagramQueue<H> {
     /// room.
     #[inline(always)]
     pub(super) fn complete(&mut self, cqe: &Cqe, sink: &mut impl Sink<H::Fifo>) -> bool {
-        while let Some(oldest) = self.shadow.oldest().filter(ShadowWqe::is_in_ring) {
+        while let Some(&oldest) = self.shadow.oldest().filter(|it| it.is_in_ring()) {
             let distance = |to: u32| to.wrapping_sub(oldest.mark as u32) & POSITION_MASK;
             match distance(cqe.datagram_position()) {
                 0 => return self.shadow.retire(&oldest, cqe.datagram_error(), sink),

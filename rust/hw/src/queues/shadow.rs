@@ -145,8 +145,8 @@ impl<F: Fifo> ShadowQueue<F> {
     }
 
     #[inline(always)]
-    pub(super) fn oldest(&self) -> Option<ShadowWqe> {
-        self.fifo.get(self.fifo.tail()).copied()
+    pub(super) fn oldest(&self) -> Option<&ShadowWqe> {
+        self.fifo.get(self.fifo.tail())
     }
 
     fn indices(&self) -> impl Iterator<Item = u32> {
@@ -214,7 +214,7 @@ impl<F: Fifo> ShadowQueue<F> {
     /// Completes the oldest requests for as long as they are dropped GSI sends. Returns `false` if
     /// `sink` ran out of room.
     pub(super) fn retire_dropped(&mut self, sink: &mut impl Sink<F>) -> bool {
-        while let Some(oldest) = self.oldest().filter(|it| it.drop_cause().is_some()) {
+        while let Some(&oldest) = self.oldest().filter(|it| it.drop_cause().is_some()) {
             if !self.retire(&oldest, oldest.drop_cause(), sink) {
                 return false;
             }
@@ -225,7 +225,7 @@ impl<F: Fifo> ShadowQueue<F> {
     /// Completes all requests with a flush error, except that the culprit gets the device's error.
     /// Returns `false` if `sink` ran out of room.
     pub(super) fn flush(&mut self, sink: &mut impl Sink<F>) -> bool {
-        while let Some(oldest) = self.oldest() {
+        while let Some(&oldest) = self.oldest() {
             let error = match self.culprit {
                 Some((index, error)) if index == self.fifo.tail() => error,
                 _ => VendorError::FLUSHED,
