@@ -9,7 +9,8 @@ from support.installed import both, drivers
 
 pytestmark = [pytest.mark.stress, pytest.mark.vm]
 
-UDEV = "udevadm trigger --settle -c add -s auxiliary"
+# udevd notices a change to modprobe.d only after some seconds.
+UDEV = "udevadm control --reload && udevadm trigger --settle -c add -s auxiliary"
 EITHER_WAY = pytest.mark.parametrize("command", [UDEV, "modprobe mana_ib"], ids=["udev", "by-name"])
 
 

@@ -52,4 +52,5 @@ def load_order(machine: system.System, release: str) -> list[str]:
 
 
 def leftovers(machine: system.System) -> str:
-    return machine.run("find /usr /etc /var/lib/dkms -name '*mana?rdma*'")
+    """The files of this project. rdma-core's provider has a similar name."""
+    return machine.run("find /usr /etc /var/lib/dkms -name '*mana?rdma*' ! -name 'libmana-*'")
