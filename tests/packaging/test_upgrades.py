@@ -33,6 +33,8 @@ def test_an_upgrade_to_the_next_series(before_upgrade, upgraded, series):
 def test_a_missing_source(before_upgrade):
     with before_upgrade.copy() as machine:
         new = machine.kernel
+        # apt would upgrade this package with the headers, and so bring the new source.
+        machine.run("dpkg --remove linux-source")
         output = machine.install(f"{new.image} {new.headers}")
         last_words = output.rpartition(f"Linux {new.release} has no mana_rdma")[2]
         assert f"linux-source-{new.series} is not installed" in last_words
