@@ -30,6 +30,8 @@ use rdma::{
 /// The id that user space gets for an Ethernet CQ. The real one comes with its QP.
 const NO_CQ_ID: CqId = CqId(u32::MAX);
 
+/// An explicit tag is cheaper for each poll to test than a niche.
+#[repr(u8)]
 enum CqKind {
     User(UserCq),
     Kernel(KernelCq),
