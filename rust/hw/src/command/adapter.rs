@@ -2,7 +2,6 @@
 
 //! Device-wide commands: limits, the adapter, its addresses, doorbell pages and counters.
 
-use super::wire;
 use crate::{
     address::{reversed, IpAddress},
     id::{AdapterHandle, DoorbellPage, EqId},

@@ -2,7 +2,7 @@
 
 //! Commands for the raw Ethernet queues of user space.
 
-use super::{wire, RequestHeader};
+use super::RequestHeader;
 use crate::id::{CqId, DmaRegionHandle, EqId, QueueId, VportHandle, WqHandle};
 use core::mem::{offset_of, size_of};
 

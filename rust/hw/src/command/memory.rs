@@ -2,7 +2,6 @@
 
 //! Commands for DMA regions, protection domains (PDs), memory regions (MRs) and device memory.
 
-use super::wire;
 use crate::{
     id::{DmHandle, DmaRegionHandle, MrHandle, PdHandle},
     key::{MemoryKey, Rights},

@@ -4,7 +4,6 @@
 //!
 //! When a create command succeeds, the new object takes over the DMA regions in the command.
 
-use super::wire;
 use crate::{
     address::{reversed, Path},
     id::{
