@@ -14,6 +14,8 @@ from support.traffic import pingpong, rping
 from support.vms import OLDER_SERIES
 
 ABSENT = "6.99"
+# Kbuild says this of every external module, because the stock kernel's headers have no vmlinux.
+NO_BTF = "Skipping BTF generation for mana_rdma.ko due to unavailability of vmlinux\n"
 
 
 def carries_traffic(vm) -> None:
@@ -58,7 +60,7 @@ def test_earlier_point_releases(boot, series):
         output = products.BUILD / f"module-{kernel.label}"
         subprocess.run(["rm", "-rf", PROJECT / "build" / output.name], check=True)
         build = run(*products.kbuild(kernel, root.SRC, output))
-        assert (build.returncode, build.stderr) == (0, "")
+        assert (build.returncode, build.stderr.replace(NO_BTF, "")) == (0, "")
         (vm,) = boot("rust", series=point_release, fresh=True)
         assert vm.run("uname -r").strip() == release
         carries_traffic(vm)
