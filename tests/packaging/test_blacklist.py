@@ -9,7 +9,8 @@ from support.installed import both, drivers
 
 pytestmark = [pytest.mark.stress, pytest.mark.vm]
 
-# udevd notices a change to modprobe.d only after some seconds.
+SETTINGS = "/etc/modprobe.d/zz-local.conf"
+# udevd reads modprobe.d again only if the directory itself has changed, as it does for a new file.
 UDEV = "udevadm control --reload && udevadm trigger --settle -c add -s auxiliary"
 EITHER_WAY = pytest.mark.parametrize("command", [UDEV, "modprobe mana_ib"], ids=["udev", "by-name"])
 
@@ -18,7 +19,7 @@ def loaded_with(vm: Guest, settings: str, command: str) -> set[str]:
     """Unloads both drivers, and returns those that `command` loads under `settings`."""
     vm.run(
         "for name in mana_ib mana_rdma; do [ ! -d /sys/module/$name ] || rmmod $name; done; "
-        f"printf '%s\\n' '{settings}' >/etc/modprobe.d/zz-local.conf; {command} || true"
+        f"rm -f {SETTINGS}; printf '%s\\n' '{settings}' >{SETTINGS}; {command} || true"
     )
     return {*vm.run("ls /sys/module").split()} & {"mana_ib", "mana_rdma"}
 
