@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from lab.cache import PROJECT
 from support import selftest
 from support.installed import boots_with_the_driver, both, drivers, is_installed, load_order
 from support.vms import OLDER_SERIES
@@ -82,6 +83,17 @@ def test_an_untested_series(with_package):
         assert not is_installed(machine, machine.release)
         follow_advice(machine, output)
         assert is_installed(machine, machine.release)
+
+
+def test_an_untested_series_is_allowed_for_good(with_package):
+    setting = 'PRE_BUILD="$PRE_BUILD MANA_RDMA_UNTESTED=1"'
+    assert setting in (PROJECT / "docs/install.md").read_text()
+    with with_package.copy() as machine:
+        machine.run("sed -i 's/^[0-9].*/6.99/' /usr/src/mana-rdma-*/config/tested-series")
+        machine.run(f"echo '{setting}' >/etc/dkms/mana-rdma.conf")
+        machine.seed_metadata(machine.kernel)
+        output = machine.install(f"{machine.kernel.image} {machine.kernel.headers}")
+        assert is_installed(machine, machine.release), output
 
 
 def test_a_failed_build_does_not_stop_the_upgrade(with_package):
