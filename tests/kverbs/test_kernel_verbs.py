@@ -180,6 +180,13 @@ def test_deepest_queues_in_fragmented_memory(boot):
     vm.run(f"{faults} && echo 0 >probability && echo 1 >min-order && echo 1 >times")
 
 
+def test_kernel_consumers_do_not_see_the_ethernet_device(boot):
+    (vm,) = boot("rust")
+    assert "manae_0" in vm.run("ibv_devices")
+    output = vm.start("verbs-test manae_0 ud_flush_sends").wait(check=False)
+    assert "there is no device manae_0" in output
+
+
 def test_vendor_errors(boot):
     """Each code on one RC queue, and one code for each status on both UD queues."""
     (vm,) = boot("rust")
