@@ -52,6 +52,7 @@ fn probe_rdma(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>, removal_timeout
         ports: if has_ports { gdma.ports() } else { 1 },
         vectors: gdma.vectors(),
         device_memory: true,
+        kernel_consumers: true,
     };
     log_features(owner, &limits);
 
@@ -76,6 +77,7 @@ fn probe_ethernet(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>) -> Result {
         ports: gdma.ports(),
         vectors: gdma.vectors(),
         device_memory: false,
+        kernel_consumers: false,
     };
     let nic = Nic::new(gdma, limits, config.ports)?;
     device::register(owner, config, Mana::new(nic, None))

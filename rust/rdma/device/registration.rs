@@ -25,6 +25,8 @@ pub struct Config<'a> {
     pub vectors: u32,
     /// Whether this device offers the provider's [device memory](Provider::Dm).
     pub device_memory: bool,
+    /// Whether ib_core offers this device to kernel consumers. User space always gets it.
+    pub kernel_consumers: bool,
 }
 
 /// Registers an RDMA device until the driver is unbound from `owner`.
@@ -162,6 +164,10 @@ fn install<P: Provider>(ops: &mut bindings::ib_device_ops, provider: &P, config:
     port::install::<P>(ops);
     qp::install::<P>(ops);
     wq::install::<P>(ops);
+    if !config.kernel_consumers {
+        // ib_core gives a device that lacks a mandatory kernel verb to no client but ib_uverbs.
+        ops.get_dma_mr = None;
+    }
     if config.device_memory {
         dm::install::<P>(ops);
         mr::install_for_device_memory::<P>(ops);

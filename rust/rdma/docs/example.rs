@@ -78,6 +78,7 @@ pub fn register(owner: &auxiliary::Device<Bound>, nic: Arc<dyn Nic>) -> Result {
         ports: 1,
         vectors: 1,
         device_memory: false,
+        kernel_consumers: true,
     };
     let next_qp = Atomic::new(2);
     device::register(owner, config, Example { nic, next_qp })
