@@ -25,7 +25,7 @@ use gdma::ModuleState;
 use kernel::{
     auxiliary, device::Core, driver, prelude::*, time::Delta, InPlaceModule, ModuleMetadata,
 };
-use verbs::probe::{self, Role};
+use verbs::probe::{self, Parameters, Role};
 
 module! {
     type: Module,
@@ -37,6 +37,10 @@ module! {
         removal_timeout: u32 {
             default: 90,
             description: "Seconds that removing a device waits for kernel consumers (default 90)",
+        },
+        kernel_rc: u8 {
+            default: 1,
+            description: "Offer RC QPs and fast registration to kernel consumers (default 1)",
         },
     },
 }
@@ -79,6 +83,11 @@ impl auxiliary::Driver for Driver {
         role: &'bound Role,
     ) -> impl PinInit<(), Error> + 'bound {
         let seconds: u32 = compat::parameter(module_parameters::removal_timeout.value());
-        probe::probe(device, *role, Delta::from_secs(seconds.into()))
+        let kernel_rc: u8 = compat::parameter(module_parameters::kernel_rc.value());
+        let parameters = Parameters {
+            removal_timeout: Delta::from_secs(seconds.into()),
+            kernel_rc: kernel_rc != 0,
+        };
+        probe::probe(device, *role, parameters)
     }
 }

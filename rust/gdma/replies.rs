@@ -151,9 +151,9 @@ impl Gdma {
     /// Tests which header fields firmware echoes in the replies of `recipient`.
     ///
     /// The driver calls this at probe, before a command can have timed out.
-    pub fn learn_echo(&self, recipient: Recipient) {
+    pub fn learn_echo(&self, recipient: Recipient) -> Option<Echo> {
         // A failure is logged. The first command that needs the result repeats the test.
-        let _ = self.echo(&mut self.replies.echoes.lock(), recipient);
+        self.echo(&mut self.replies.echoes.lock(), recipient).ok()
     }
 
     /// Repeats a query until two consecutive replies are equal, and returns that reply.

@@ -13,7 +13,7 @@ use crate::{
     counters::{Counter, Scope},
     netdev::NetDevice,
     object::Object,
-    port::{GidEntry, Protocol},
+    port::{GidEntry, GidLink, Protocol},
     uverbs::context,
     verbs::{ah, cq, dm, mr, mw, pd, qp, wq},
 };
@@ -66,7 +66,7 @@ pub trait Provider: Send + Sync + Sized + 'static {
     /// # Errors
     ///
     /// After any error ib_core leaves the entry out of the table.
-    fn add_gid(&self, _entry: GidEntry) -> Result {
+    fn add_gid(&self, _entry: GidEntry, _link: GidLink) -> Result {
         build_error!(VTABLE_DEFAULT_ERROR)
     }
 

@@ -10,7 +10,10 @@ use crate::{
     netdev::NetDevice,
     object::errno,
 };
-use kernel::{error::from_result, prelude::*};
+use kernel::{
+    error::{from_result, to_result},
+    prelude::*,
+};
 
 c_enum! {
     /// The maximum payload of a packet.
@@ -114,6 +117,28 @@ impl GidEntry {
             let (gid, port, index) = (Gid::from_attr(attr)?, (*attr).port_num, (*attr).index);
             Ok((Device::from_raw((*attr).device), Self { gid, port, index }))
         }
+    }
+}
+
+/// The Ethernet header fields of the netdev that has a GID's address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GidLink {
+    /// The netdev's MAC address.
+    pub mac: [u8; 6],
+    /// The VLAN id, if the netdev is a VLAN or is on top of one.
+    pub vlan: Option<u16>,
+}
+
+impl GidLink {
+    /// # Safety
+    ///
+    /// `attr` must be a GID table entry that stays valid during the call.
+    unsafe fn from_attr(attr: *const bindings::ib_gid_attr) -> Result<Self> {
+        let (mut vlan, mut mac) = (0, [0; 6]);
+        // SAFETY: `attr` is valid, and `mac` has room for an Ethernet address.
+        to_result(unsafe { bindings::rdma_read_gid_l2_fields(attr, &mut vlan, mac.as_mut_ptr()) })?;
+        let vlan = (vlan != u16::MAX).then_some(vlan);
+        Ok(Self { mac, vlan })
     }
 }
 
@@ -256,8 +281,8 @@ unsafe extern "C" fn add_gid<P: Provider>(
     _: *mut *mut c_void,
 ) -> c_int {
     // SAFETY: ib_core passes an entry of this device's table, and keeps it during the call.
-    let entry = unsafe { GidEntry::from_attr::<P>(attr) };
-    errno(entry.and_then(|(device, entry)| device.add_gid(entry)))
+    let (entry, link) = unsafe { (GidEntry::from_attr::<P>(attr), GidLink::from_attr(attr)) };
+    errno(entry.and_then(|(device, entry)| device.add_gid(entry, link?)))
 }
 
 /// # Safety

@@ -86,8 +86,13 @@ impl QpControl {
     pub(super) fn stop_for_removal(&self) {
         match &mut *self.state.lock() {
             Some(ControlState { qp, gsi: Some(gsi) }) => gsi.shut_down(qp),
-            // This cannot fail during removal.
-            Some(ControlState { qp, .. }) => drop(qp.force_error()),
+            Some(ControlState { qp, .. }) => {
+                // This cannot fail during removal.
+                let _ = qp.force_error();
+                // Each request that has not been polled is flushed, even if it has succeeded. Once
+                // ib_srp has been refused a new QP, a successful send corrupts its free list.
+                qp.datapath.discard_cqes();
+            }
             None => {}
         }
     }

@@ -15,7 +15,7 @@ use rdma::{
     counters::{Counter, Scope},
     device::{Attributes, DriverId, Provider},
     netdev::NetDevice,
-    port::{GidEntry, Protocol},
+    port::{GidEntry, GidLink, Protocol},
 };
 
 const PCI_VENDOR_ID_MICROSOFT: u32 = 0x1414;
@@ -113,8 +113,23 @@ impl Provider for Mana {
     }
 
     // Firmware has one set of addresses for all ports, and no GID table.
-    fn add_gid(&self, entry: GidEntry) -> Result {
-        self.roce()?.adapter.add_gid(entry.gid)
+    fn add_gid(&self, entry: GidEntry, link: GidLink) -> Result {
+        // No command or WQE has a VLAN tag, and firmware knows one MAC address for each port.
+        let upper = if link.vlan.is_some() {
+            "a VLAN"
+        } else if link.mac != self.netdev(entry.port).ok_or(EINVAL)?.mac() {
+            "a netdev with another MAC address"
+        } else {
+            return self.roce()?.adapter.add_gid(entry.gid);
+        };
+        let (device, port) = (self.nic.gdma.parent(), entry.port);
+        dev_warn!(
+            device,
+            "port {}: no GID for an address on {}\n",
+            port,
+            upper
+        );
+        Err(EOPNOTSUPP)
     }
 
     fn del_gid(&self, entry: GidEntry) -> Result {

@@ -13,7 +13,7 @@ use kernel::{auxiliary, device::Bound, prelude::*, sync::Arc, time::Delta};
 use mana_hw::{
     command::{
         adapter::{QueryCapabilities, QueryResources},
-        Recipient,
+        Echo, Recipient,
     },
     limits::{Feature, Limits},
 };
@@ -28,23 +28,30 @@ pub(crate) enum Role {
     Ethernet,
 }
 
+/// The module parameters.
+#[derive(Clone, Copy)]
+pub(crate) struct Parameters {
+    pub(crate) removal_timeout: Delta,
+    pub(crate) kernel_rc: bool,
+}
+
 /// Registers the verbs device of `owner`. Devres undoes all of it when the driver is unbound.
 pub(crate) fn probe(
     owner: &auxiliary::Device<Bound>,
     role: Role,
-    removal_timeout: Delta,
+    parameters: Parameters,
 ) -> Result {
     let gdma = Gdma::new(owner)?;
     gdma.learn_echo(Recipient::Function);
     match role {
-        Role::Rdma => probe_rdma(owner, gdma, removal_timeout),
+        Role::Rdma => probe_rdma(owner, gdma, parameters),
         Role::Ethernet => probe_ethernet(owner, gdma),
     }
 }
 
-fn probe_rdma(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>, removal_timeout: Delta) -> Result {
-    gdma.learn_echo(Recipient::Rdma);
-    let limits = Limits::rdma(&gdma.call(&QueryCapabilities {})?, gdma.has_large_pages());
+fn probe_rdma(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>, parameters: Parameters) -> Result {
+    let echo = gdma.learn_echo(Recipient::Rdma);
+    let mut limits = Limits::rdma(&gdma.call(&QueryCapabilities {})?, gdma.has_large_pages());
     let has_ports = limits.has(Feature::MultiplePorts);
     let config = Config {
         name: c"mana",
@@ -54,7 +61,14 @@ fn probe_rdma(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>, removal_timeout
         device_memory: true,
         kernel_consumers: true,
     };
-    log_features(owner, &limits);
+    log_features(owner, &limits, echo);
+    if !parameters.kernel_rc {
+        dev_info!(
+            owner,
+            "no kernel RC QPs or fast registration: kernel_rc=0\n"
+        );
+        limits.disable_kernel_rc();
+    }
 
     let nic = Nic::new(gdma, limits, config.ports)?;
     let kverbs = KernelVerbs::new(&nic)?;
@@ -64,7 +78,7 @@ fn probe_rdma(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>, removal_timeout
         config,
         Mana::new(nic, Some(Roce { adapter, kverbs })),
     )?;
-    StopOnUnbind::register(owner, kernel_qps, removal_timeout)
+    StopOnUnbind::register(owner, kernel_qps, parameters.removal_timeout)
 }
 
 fn probe_ethernet(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>) -> Result {
@@ -83,9 +97,18 @@ fn probe_ethernet(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>) -> Result {
     device::register(owner, config, Mana::new(nic, None))
 }
 
-fn log_features(owner: &auxiliary::Device<Bound>, limits: &Limits) {
-    // mana-rdma-selftest reads this line.
+fn log_features(owner: &auxiliary::Device<Bound>, limits: &Limits, echo: Option<Echo>) {
+    // mana-rdma-selftest reads these two lines.
     dev_info!(owner, "firmware features {:#x}\n", limits.features());
+    if let Some(echo) = echo {
+        let (code, activity) = (u8::from(echo.code), u8::from(echo.activity));
+        dev_info!(
+            owner,
+            "firmware replies: echo_type={} echo_activity={}\n",
+            code,
+            activity
+        );
+    }
     if !limits.has_kernel_rc() {
         dev_info!(
             owner,

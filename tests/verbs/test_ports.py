@@ -9,6 +9,7 @@ import pytest
 from lab.network import OTHER_SUBNET_ADDRESS, gid
 from support.hardware import Feature
 from support.state import (
+    KernelLog,
     await_gids,
     ethernet_down,
     firmware_without,
@@ -150,13 +151,47 @@ def test_two_gids_with_one_address(boot, counts):
     before = gid_table(vm)
     with settings(vm, counts_addresses=counts):
         vm.run(
-            "ip link add link eth0 name twin type vlan id 5 && "
+            "ip link add link eth0 name twin type ipvlan && "
             f"ip address add {vm.address}/32 dev twin"
         )
         until(lambda: len(gid_table(vm)) > len(before))
         vm.run("ip link del twin")
         until(lambda: gid_table(vm) == before)
         check_address(vm, vm.address, "eth0")
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"), [("vlan id 5", "a VLAN"), ("macvlan", "a netdev with another MAC address")]
+)
+def test_no_gid_for_an_upper_device_that_the_port_cannot_serve(boot, kind, cause):
+    (vm,) = boot("rust")
+    await_gids(vm)
+    before, log = gid_table(vm), KernelLog(vm)
+    vm.run(f"ip link add link eth0 name top type {kind} && ip address add {OTHER}/24 dev top")
+    until(lambda: f"port 1: no GID for an address on {cause}" in log.read())
+    assert gid_table(vm) == before
+    vm.run("ip link del top")
+
+
+def test_an_ipvlan_carries_traffic(boot):
+    (vm,) = boot("rust")
+    await_gids(vm)
+    before = gid_table(vm)
+    vm.run(f"ip link add link eth0 name top up type ipvlan && ip address add {OTHER}/24 dev top")
+    check_address(vm, OTHER, "top")
+    vm.run("ip link del top")
+    until(lambda: gid_table(vm) == before)
+
+
+@pytest.mark.stress
+def test_an_address_past_the_table_is_logged(boot):
+    (vm,) = boot("rust", fresh=True)
+    await_gids(vm)
+    log, addresses = KernelLog(vm), [f"198.51.100.{host}" for host in range(1, 15)]
+    vm.run("; ".join(f"ip address add {address}/24 dev eth0" for address in addresses))
+    until(lambda: f"ffff:c633:640e error=-{errno.ENOSPC}" in log.read())
+    assert len(gids(vm)) == 16
+    check_address(vm, addresses[-2], "eth0")
 
 
 def test_every_sysfs_file_can_be_read(boot):

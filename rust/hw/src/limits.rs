@@ -142,6 +142,11 @@ impl Limits {
         self.has(Feature::ExtendedWqe) && self.has(Feature::PowerOfTwoSq)
     }
 
+    /// Makes [`Self::has_kernel_rc`] false. Only kernel RC QPs use the extended WQE.
+    pub fn disable_kernel_rc(&mut self) {
+        self.features &= !(1 << Feature::ExtendedWqe as u32);
+    }
+
     /// Returns the limits for a GSI QP.
     ///
     /// As with mana_ib, a GSI QP may have two send SGEs even if firmware reports only two.
