@@ -77,6 +77,7 @@ settings! {
         lose_percent = 0, 0..=100;
         reorder_percent = 0, 0..=100;
         seed = 1, 0..=u32::MAX;
+        corrupt_fast_mr = 0, 0..=1;
         harsh = 0, 0..=1;
     }
     switches {

@@ -30,6 +30,7 @@ def link_up(vm: Guest) -> None:
 def selftest_passes(vm: Guest) -> str:
     report = vm.run("mana-rdma-selftest")
     selftest.assert_passed(report)
+    assert report.count(": verified\n") == 4
     return report
 
 

@@ -9,6 +9,12 @@ def assert_passed(report: str) -> None:
     assert report.count("bytes arrived intact") == 2
 
 
+def ledger(report: str) -> dict[str, int]:
+    """The figures of the report's Ledger lines."""
+    lines = report.partition("\nLedger ")[2].partition("\nStorage ")[0]
+    return {name: int(value) for name, value in (line.split("=") for line in lines.split())}
+
+
 def failure(vm: Guest, command: str = "mana-rdma-selftest") -> str:
     """Runs the self-test, which must fail, and returns its last line."""
     job = vm.start(command)

@@ -99,6 +99,7 @@ fn register(bus: &mut Bus, pd: u32, wqe: &Wqe) -> Result<(), Error> {
     let offset = start % (1 << page_shift);
     let mut region = Region { pages: Vec::new(), page_shift, offset, length };
     let needed = region.pages_needed();
+    let is_corrupt = bus.settings.corrupt_fast_mr == 1;
     let entry = fast_mr(&mut bus.keys, pd, key).map_err(Error::Vendor)?;
     match entry.backing {
         _ if needed > entry.fast_pages.unwrap_or(0).into() => Err(vendor::TOO_MANY_PAGES),
@@ -110,6 +111,9 @@ fn register(bus: &mut Bus, pd: u32, wqe: &Wqe) -> Result<(), Error> {
     for page in pages.chunks(8).take(needed as usize).map(|page| page.le64(0)) {
         require!(page % (1 << page_shift) == 1, "page {page:#x} is not aligned and marked valid");
         region.pages.push(page - 1);
+    }
+    if is_corrupt {
+        region.pages.reverse();
     }
     (entry.tag, entry.rights, entry.backing) =
         (key as u8, rights, Backing::Pages { start, region });
