@@ -7,21 +7,28 @@ METADATA ?= build/metadata
 FOLDER :=
 export KDIR METADATA FOLDER
 
-.PHONY: module install uninstall deb run check test stress lint kunit bench host clean help
+.PHONY: module install uninstall consumers provider deb run check test stress lint kunit bench host clean help
 
 # Kbuild takes RUSTC and BINDGEN only from its command line, and DKMS has them in the environment.
-module: ## build/module/mana_rdma.ko, for the running kernel or for KDIR
+module: ## build/module/mana_rdma.ko and the self-test's module, for the running kernel or for KDIR
 	@kdir=$$(scripts/prepare-kdir "$$KDIR" "$$METADATA") && \
 		if grep -q '^CONFIG_CC_IS_CLANG=y' "$$kdir/.config"; then export LLVM="$${LLVM-1}"; fi && \
 		$(MAKE) -C "$$kdir" M="$$PWD" MO="$$PWD/build/module" \
-			$${RUSTC:+"RUSTC=$$RUSTC"} $${BINDGEN:+"BINDGEN=$$BINDGEN"} modules
+			$${RUSTC:+"RUSTC=$$RUSTC"} $${BINDGEN:+"BINDGEN=$$BINDGEN"} modules && \
+		$(MAKE) -C "$$kdir" M="$$PWD/selftest" MO="$$PWD/build/selftest" modules
 	@echo "The module is build/module/mana_rdma.ko"
 
 install: module ## installs the module and the self-test, and replaces mana_ib
-	@packaging/install build/module/mana_rdma.ko
+	@packaging/install build/module/mana_rdma.ko build/selftest/mana_rdma_selftest.ko
 
 uninstall: ## undoes install, for every kernel
 	@packaging/uninstall
+
+consumers: ## the modules of iSER, SRP and RNBD that Debian's cloud kernel omits, in build/consumers
+	@packaging/build-consumers "$$KDIR" build/consumers
+
+provider: ## rdma-core's mana provider with the patches of rdma-core/, in build/provider
+	@packaging/build-provider build/provider
 
 deb: ## the DKMS package, in build/
 	@packaging/make-deb

@@ -10,9 +10,9 @@ from . import root
 from .cache import Command, cached, locked, step
 
 
-def _apt(state: Path, program: str) -> list[str]:
-    """An apt command line that knows only one suite, and keeps its lists in `state`."""
-    options = {
+def _options(state: Path) -> dict[str, str]:
+    """The options of an apt that knows only one suite, and keeps its lists in `state`."""
+    return {
         "Dir::Etc::SourceList": f"{root.inner(state)}/sources.list",
         "Dir::Etc::SourceParts": "/nonexistent",
         "Dir::State::Lists": f"{root.inner(state)}/lists",
@@ -23,7 +23,6 @@ def _apt(state: Path, program: str) -> list[str]:
         "Acquire::Languages": "none",
         **root.host_apt_policy(),
     }
-    return [program, *(f"-o{name}={value}" for name, value in options.items())]
 
 
 def numbers(version: str) -> list[int]:
@@ -42,8 +41,8 @@ class Suite:
             step(f"Reading the index of {name}", self._run("apt-get", "update"))
 
     def _run(self, program: str, *arguments: str, cwd: Path = Path("/")) -> Command:
-        command = [*_apt(self.state, program), *arguments]
-        return root.enter(command, cwd=cwd, network=True)
+        options = (f"-o{name}={value}" for name, value in _options(self.state).items())
+        return root.enter([program, *options, *arguments], cwd=cwd, network=True)
 
     def names(self, prefix: str) -> list[str]:
         """The packages whose names begin with `prefix`."""
@@ -60,6 +59,20 @@ class Suite:
         """The packages on which `package` depends directly."""
         listing = subprocess.check_output(self._run("apt-cache", "depends", package), text=True)
         return re.findall(r"Depends: (\S+)", listing)
+
+    def with_sources(self, state: Path, command: Command) -> Command:
+        """A command line for `command`, whose apt knows the suite's source packages.
+
+        `state` is a directory in the cache for apt's files.
+        """
+        (state / "lists").mkdir()
+        (state / "sources.list").write_text(f"deb-src {root.mirror()} {self.name} main\n")
+        lines = (f'{name} "{value}";\n' for name, value in _options(state).items())
+        (state / "apt.conf").write_text("".join(lines))
+        env = {"APT_CONFIG": f"{root.inner(state)}/apt.conf"}
+        update = root.enter(["apt-get", "update"], env=env, network=True)
+        step(f"Reading the source index of {self.name}", update)
+        return root.enter(command, env=env, network=True)
 
     def unpack(self, packages: Iterable[str], directory: Path) -> None:
         """Unpacks the files of `packages` (NAME or NAME=VERSION) into a cache directory."""

@@ -51,14 +51,14 @@ def counted(guest: Guest) -> Iterator[Figures]:
     moved.update({name: count - before[name] for name, count in guest.model("counters").items()})
 
 
-def follow(guest: Guest, heading: str, **variables: str) -> None:
-    """Runs the commands that docs/consumers.md gives under a heading."""
-    pattern = rf"^### {re.escape(heading)}\n[^#`]*(?:`[^`\n]+`[^#`]*)*^```sh\n(.*?)^```"
+def follow(guest: Guest, heading: str, **variables: str) -> str:
+    """Runs the commands that docs/consumers.md gives under a heading. Returns their output."""
+    pattern = rf"^### {re.escape(heading)}\n(?:(?!^#).)*?^```sh\n(.*?)^```"
     block = re.search(pattern, MANUAL.read_text(), re.MULTILINE | re.DOTALL)
     if not block:
         raise Failure(f"{MANUAL} has no commands under '{heading}'")
     settings = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
-    guest.run("\n".join(["set -eu", *settings, block[1]]))
+    return guest.run("\n".join(["set -eu", *settings, block[1]]))
 
 
 def wait_until(guest: Guest, condition: str) -> None:

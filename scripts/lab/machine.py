@@ -124,7 +124,7 @@ class Machine:
         settings = {
             "host": number,
             "kernel": self.kernel.label,
-            "modules": root.inner(self.kernel.modules),
+            "modules": products.guest_modules(self.kernel),
             "nic": "mana" if mana else "virtio_net",
             "share": "yes" if share else "no",
         }

@@ -66,6 +66,34 @@ def test_modules(kernel: Kernel) -> None:
 
 
 @functools.cache
+def selftest_module(kernel: Kernel) -> Path:
+    output = BUILD / f"selftest-{kernel.label}"
+    _build("Building the self-test's module", kbuild(kernel, root.SRC / "selftest", output))
+    return output / "mana_rdma_selftest.ko"
+
+
+@functools.cache
+def guest_modules(kernel: Kernel) -> Path:
+    """A guest's /lib/modules. A stock kernel's also has the modules of `make consumers`."""
+    script = "packaging/build-consumers"
+
+    def make(directory: Path) -> None:
+        modules = directory / "lib/modules" / kernel.release
+        modules.mkdir(parents=True)
+        for name in ("kernel", "modules.builtin", "modules.builtin.modinfo", "modules.order"):
+            (modules / name).symlink_to(root.inner(kernel.modules) / kernel.release / name)
+        paths = map(root.inner, (kernel.build, modules / "updates", kernel.source))
+        step("Building iSER, SRP and RNBD", root.enter([script, *paths]))
+        depmod: Command = ["depmod", "-b", root.inner(directory), kernel.release]
+        step("Listing the modules", root.enter(depmod), quiet=True)
+
+    if kernel.name != "stock":
+        return root.inner(kernel.modules)
+    name = f"modules-{kernel.release}-{key((PROJECT / script).read_text())}"
+    return root.inner(cached(name, make)) / "lib/modules"
+
+
+@functools.cache
 def soft_roce(kernel: Kernel) -> Path:
     """rdma_rxe.ko for a stock kernel, whose configuration leaves it out."""
 
@@ -90,6 +118,30 @@ def latest_rdma_core() -> Path:
         lambda directory: Suite(root.NEXT_SUITE).unpack(packages, directory),
     )
     return root.inner(directory) / "usr"
+
+
+@functools.cache
+def patched_provider() -> Path:
+    """The directory that `make provider` fills."""
+    script = "packaging/build-provider"
+
+    def make(directory: Path) -> None:
+        command = Suite(root.SUITE).with_sources(directory, [script, root.inner(directory) / "lib"])
+        step("Building rdma-core's mana provider", command)
+
+    inputs = [PROJECT / script, *sorted(PROJECT.glob("rdma-core/*.patch"))]
+    name = f"provider-{key(root.path().name, *map(Path.read_text, inputs))}"
+    return root.inner(cached(name, make)) / "lib"
+
+
+@functools.cache
+def hpc_programs() -> Path:
+    """A tree with libfabric, UCX and Open MPI. Installing their packages would bring in ROCm."""
+    packages = "libfabric-bin libfabric1 libpsm2-2 ucx-utils libucx0 libibmad5 openmpi-bin"
+    packages += " openmpi-common libopenmpi40 libpmix2t64 libhwloc15 libevent-pthreads-2.1-7t64"
+    packages += " netpipe-openmpi"
+    name = f"hpc-{key(root.path().name, packages)}"
+    return root.inner(cached(name, lambda tree: Suite(root.SUITE).unpack(packages.split(), tree)))
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 """The kernel's own NVMe/RDMA, NFS/RDMA and RDS, set up by the commands of docs/consumers.md."""
 
 import contextlib
-import json
 import random
 import shutil
 import time
@@ -12,6 +11,7 @@ import pytest
 
 from lab.consumers import NVME_DISK, counted, follow, nvme_disk, wait_until
 from lab.guest import Guest
+from support.fio import FIO, verified_bytes, verify_disk
 from support.load import Ledger, await_controller, await_progress, export_disk, link_down
 from support.outages import WAYS
 from support.state import await_gids, settings
@@ -21,11 +21,6 @@ from support.vms import OLDER_SERIES
 
 RUST_RXE, RXE_RUST, RXE = (
     pytest.param(sides, marks=pytest.mark.stress) for sides in ("rust-rxe", "rxe-rust", "rxe")
-)
-
-FIO = (
-    f"fio --output-format=json --filename={NVME_DISK} --direct=1 --ioengine=libaio --iodepth=32 "
-    "--rw=randwrite --verify=crc32c --verify_fatal=1 --verify_state_save=0"
 )
 
 
@@ -57,23 +52,6 @@ def with_model(*guests: Guest) -> Guest:
     return next(guest for guest in guests if guest.machine.model)
 
 
-def verified_bytes(output: str) -> list[int]:
-    jobs = json.loads(output[output.index("{") :])["jobs"]
-    assert [job["error"] for job in jobs] == [0] * len(jobs)
-    return [job["read"]["io_bytes"] for job in jobs]
-
-
-def verify_disk(host: Guest, sizes: dict[str, int]) -> None:
-    """Writes and reads back so many MiB, for each range of block sizes."""
-    jobs = [
-        f"--name={blocks} --stonewall --bsrange={blocks} --size={size}m --randseed={seed}"
-        for seed, (blocks, size) in enumerate(sizes.items())
-    ]
-    output = host.run(" ".join([FIO, *jobs]), timeout=300)
-    for verified, size in zip(verified_bytes(output), sizes.values(), strict=True):
-        assert verified > size * MIB // 2
-
-
 def completed_io(host: Guest) -> int:
     statistics = host.run("cat /sys/block/nvme0n1/stat").split()
     return int(statistics[0]) + int(statistics[4])
@@ -95,7 +73,8 @@ def port_withdrawn(target: Guest) -> Iterator[None]:
 def interrupt_io(host: Guest, outage: contextlib.AbstractContextManager) -> None:
     """Resets the controller, then has it reconnect after an outage, all under verified I/O."""
     fio = host.start(
-        f"exec {FIO} --name=load --bsrange=4k-32k --size=16m --verify_backlog=64 --loops=10000"
+        f"exec {FIO} --filename={NVME_DISK} --name=load --bsrange=4k-32k --size=16m "
+        "--verify_backlog=64 --loops=10000"
     )
     await_more_io(host)
     host.run("nvme reset /dev/nvme0")

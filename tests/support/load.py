@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Verified NVMe I/O that runs while a test injects faults."""
+"""Verified I/O that runs while a test injects faults."""
 
 import contextlib
 import re
@@ -57,16 +57,45 @@ def export_disk(target: Guest, count: int = 1) -> None:
     )
 
 
-class Ledger:
-    """NVMe I/O from `host` to the disk of `target`. It records each write that completed.
+class Writes:
+    """Verified I/O to one part of a disk or file. It records each write that completed."""
+
+    def __init__(self, host: Guest, disk: str, part: int = 0) -> None:
+        self.host, self.disk, self.counts = host, disk, ""
+        self.command = f"ledger {disk} {part}"
+
+    def start(self) -> None:
+        self.job = self.host.start(f"exec {self.command}")
+        await_progress(self.job)
+
+    def finish(self) -> None:
+        """Waits for the I/O to fail."""
+        (self.counts,) = re.fullmatch(r"\.+((?: \d+){5})", self.job.wait()).groups()
+
+    def stop(self) -> None:
+        assert self.job.status is None, "I/O has failed"
+        self.job.kill(signal.SIGTERM)
+        self.finish()
+
+    def verify(self, disk: str | None = None) -> None:
+        """`disk` is the disk's new name, if it has one."""
+        self.host.run(f"{self.command.replace(self.disk, disk or self.disk)} {self.counts}")
+
+    def stop_and_verify(self) -> None:
+        self.stop()
+        self.verify()
+
+
+class Ledger(Writes):
+    """NVMe I/O from `host` to the disk of `target`.
 
     `number` is that of the subsystem, and of the controller that the host makes for it.
     """
 
     def __init__(self, host: Guest, target: Guest, number: int = 0) -> None:
-        self.host, self.target, self.number, self.counts = host, target, number, ""
-        self.controller, self.disk = f"/sys/class/nvme/nvme{number}", f"/dev/nvme{number}n1"
-        self.command = f"ledger {self.disk} {host.machine.number + number}"
+        super().__init__(host, f"/dev/nvme{number}n1", host.machine.number + number)
+        self.target, self.number = target, number
+        self.controller = f"/sys/class/nvme/nvme{number}"
         # ib_core removes its newest client first, and a host whose target has gone waits for its
         # I/O. Modules stay loaded in a shared VM, so every test must load the target's first.
         modules = "nvmet-rdma nvme-rdma" if host is target else "nvme-rdma"
@@ -85,26 +114,6 @@ class Ledger:
 
     def has_controller(self) -> bool:
         return self.host.run(f"[ ! -e {self.controller} ] || echo yes") != ""
-
-    def start(self) -> None:
-        self.job = self.host.start(f"exec {self.command}")
-        await_progress(self.job)
-
-    def finish(self) -> None:
-        """Waits for the I/O to fail."""
-        (self.counts,) = re.fullmatch(r"\.+((?: \d+){5})", self.job.wait()).groups()
-
-    def stop(self) -> None:
-        assert self.job.status is None, "I/O has failed"
-        self.job.kill(signal.SIGTERM)
-        self.finish()
-
-    def verify(self) -> None:
-        self.host.run(f"{self.command} {self.counts}")
-
-    def stop_and_verify(self) -> None:
-        self.stop()
-        self.verify()
 
     def disconnect(self) -> None:
         self.host.run(f"echo 1 >{self.controller}/delete_controller")

@@ -1,0 +1,60 @@
+# SPDX-License-Identifier: GPL-2.0
+"""iSER, SRP, RNBD, SMB Direct, 9p and SMC-R carry verified data, as docs/consumers.md has it."""
+
+import pytest
+
+from lab.consumers import counted, follow
+from support.fio import verify_disk
+from support.protocols import Iser, NineP, Rnbd, Smb, Srp
+from support.state import KernelLog
+from support.uverbs import MIB
+
+SIZES = {"4k-4k": 1, "8k-512k": 4, "1m-1m": 8}
+PROTOCOLS = [Iser, Srp, Rnbd, Smb, NineP]
+
+
+def pairings(protocol, peer: str):
+    marks = [] if (protocol, peer) == (Iser, "rust") else [pytest.mark.stress]
+    return pytest.param(protocol, peer, marks=marks)
+
+
+def directions(guests: list, peer: str) -> list:
+    """Against Soft-RoCE the driver is the client, and then the server."""
+    return [guests, guests[::-1]] if peer == "rxe" else [guests]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "peer"), [pairings(each, peer) for each in PROTOCOLS for peer in ("rust", "rxe")]
+)
+def test_recipe(boot, protocol, peer):
+    guests = boot("rust", peer, kernel=protocol.kernel, fresh=True)
+    for client, server in directions(guests, peer):
+        session = protocol(client, server)
+        with counted(guests[0]) as moved:
+            verify_disk(client, SIZES, session.disk)
+        assert min(moved["tx_packets"], moved["rx_packets"]) > sum(SIZES.values()) * MIB // 4096
+        session.disconnect()
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("peer", ["rust", "rxe"])
+def test_smc(boot, peer):
+    guests = boot("rust", peer, kernel="debug", fresh=True)
+    for guest in guests:
+        follow(guest, "Load SMC")
+        guest.start("exec smc-echo").expect("listening")
+    for client, server in directions(guests, peer):
+        with counted(guests[0]) as moved:
+            assert client.run(f"smc-echo {server.address}") == f"{2 * MIB} bytes verified\n"
+        # TCP, on which SMC falls back, moves no RoCE packet.
+        assert min(moved["tx_packets"], moved["rx_packets"]) > 2 * MIB // 4096
+
+
+@pytest.mark.stress
+def test_consumers_say_nothing_about_the_ethernet_device(boot):
+    (vm,) = boot("rust", fresh=True)
+    log = KernelLog(vm)
+    vm.run("modprobe -a ib_srp ib_srpt ib_iser ib_isert")
+    assert vm.run("ls /sys/class/infiniband_srp") == "srp-mana_0-1\n"
+    assert "manae_0" not in log.read()
+    assert "rkey" not in log.read()
