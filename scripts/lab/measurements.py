@@ -25,7 +25,8 @@ OBJECT_ROUNDS = {
     "connect_qp": 101,
 }
 CROWD = 1000
-NVME_READS = 4096
+# The model's max_qp_wr for kernel RC, as in the comparison with rdma-next.
+RC_DEPTH = 2048
 DIM_INTERVAL_NS = 3000
 
 Results = dict[str, float]
@@ -47,6 +48,25 @@ def idle_polls(guest: Guest) -> Results:
         f"poll_idle_{qps}": measure(guest, f"ud_bench_idle_poll={qps}")["poll"]
         for qps in (1, CROWD)
     }
+
+
+def busy_polls(guest: Guest) -> Results:
+    return {
+        f"poll_busy_{qps}": measure(guest, f"ud_bench_busy_poll={qps}")["poll"] / qps
+        for qps in (10, CROWD)
+    }
+
+
+def interrupts_off(guest: Guest, depth: int) -> Results:
+    """The most instructions in a row with interrupts off, for a send queue of `depth`."""
+    return {
+        f"irq_off_{work}": measure(guest, f"rc_bench_{case}={depth}")["longest_off"]
+        for work, case in (("poll", "full_poll"), ("flush", "flush"))
+    }
+
+
+def has_kernel_rc(guest: Guest) -> bool:
+    return "MEM_MGT_EXTENSIONS" in guest.run(f"rdma --details dev show {guest.device}")
 
 
 def doorbells(guest: Guest, kind: str, queue: str) -> float:
@@ -100,22 +120,52 @@ def crowd(guest: Guest) -> Results:
     return {"qp_memory": round(memory / CROWD), f"teardown_{CROWD}": nanoseconds / 1e6}
 
 
+def _reads(guest: Guest, size: str, depth: int, count: int, meter: str = "") -> Results:
+    """The meter's figures and the model's counters, for each read."""
+    fio = (
+        f"fio --name=read --filename={NVME_DISK} --rw=randread --bs={size} --iodepth={depth} "
+        f"--direct=1 --ioengine=libaio --number_ios={count} --output-format=json"
+    )
+    measure(guest, f"rc_meter_start{meter}")
+    with counted(guest) as moved:
+        reads = json.loads(guest.run(fio))["jobs"][0]["read"]["total_ios"]
+    verbs = measure(guest, "rc_meter_stop")
+    totals = {**moved, **verbs, "read": sum(verbs.values())}
+    return {name: total / reads for name, total in totals.items()}
+
+
 def nvme(guest: Guest) -> Results:
     """The guest is both host and target, so the figures are the sums of both ends."""
-    fio = (
-        f"fio --name=read --filename={NVME_DISK} --rw=randread --bs=4k --iodepth=32 --direct=1 "
-        f"--ioengine=libaio --number_ios={NVME_READS} --output-format=json"
-    )
     with consumers.nvme_disk(guest, guest):
-        measure(guest, "rc_meter_start")
-        with counted(guest) as moved:
-            reads = json.loads(guest.run(fio))["jobs"][0]["read"]["total_ios"]
-        verbs = measure(guest, "rc_meter_stop")
+        runs = {
+            "4k": _reads(guest, "4k", 32, 4096),
+            "q1": _reads(guest, "4k", 1, 1024),
+            "1m": _reads(guest, "1m", 1, 64),
+        }
+        locked = _reads(guest, "4k", 1, 128, meter="=1")["locked"]
+    parts = ("read", "doorbells", "interrupts")
     return {
-        "nvme_4k_read": sum(verbs.values()) / reads,
-        "nvme_4k_doorbells": moved["doorbells"] / reads,
-        "nvme_4k_interrupts": moved["interrupts"] / reads,
+        **{f"nvme_{name}_{part}": run[part] for name, run in runs.items() for part in parts},
+        "nvme_q1_arm": runs["q1"]["req_notify_cq"],
+        "nvme_q1_map_mr": runs["q1"]["map_mr_sg"],
+        "nvme_q1_locked": locked,
     }
+
+
+def kernel_rc(guest: Guest, driver: str) -> Results:
+    """Leaves the driver loaded afresh, because NVMe's pooled CQs last as long as the device."""
+
+    def reload(depth: int) -> None:
+        guest.model(f"set max_qp_wr {depth}")
+        guest.use("none")
+        guest.use(driver)
+
+    usual = guest.model("settings")["max_qp_wr"]
+    reload(RC_DEPTH)
+    results = lists(guest, "rc", 1) | lists(guest, "rc", 16)
+    results |= interrupts_off(guest, RC_DEPTH) | nvme(guest)
+    reload(usual)
+    return results
 
 
 def moderation(guest: Guest) -> Results:

@@ -7,6 +7,7 @@ from typing import Any
 from .measurements import OBJECT_ROUNDS, Results
 
 INSTRUCTIONS = "instructions"
+MAX_INTERRUPTS_OFF = 5000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,19 +42,35 @@ class Row:
 ROWS = [
     Row("ud_post_send_1", INSTRUCTIONS, Target(0.8)),
     Row("ud_post_recv_1", INSTRUCTIONS, Target(0.8)),
-    Row("ud_poll_1", INSTRUCTIONS, Target(1)),
+    Row("ud_poll_1", INSTRUCTIONS, Target(264, None)),
     Row("ud_post_send_16", INSTRUCTIONS, Target(0.5)),
     Row("ud_post_recv_16", INSTRUCTIONS, Target(0.5)),
     Row("ud_poll_16", INSTRUCTIONS, Target(0.5)),
-    Row("poll_idle_1", INSTRUCTIONS),
+    Row("poll_idle_1", INSTRUCTIONS, Target(65, None)),
     Row("poll_idle_1000", INSTRUCTIONS, Target(1.1, "rust", "poll_idle_1")),
+    Row("poll_busy_10", INSTRUCTIONS),
+    Row("poll_busy_1000", INSTRUCTIONS, Target(1.2, "rust", "poll_busy_10")),
     Row("doorbells_16", "doorbells", Target(1, None)),
-    Row("rc_post_send_16", INSTRUCTIONS, Target(0.6, "c", "ud_post_send_16")),
+    Row("rc_post_send_1", INSTRUCTIONS, Target(280, None)),
+    Row("rc_post_recv_1", INSTRUCTIONS, Target(190, None)),
+    Row("rc_poll_1", INSTRUCTIONS, Target(310, None)),
+    Row("rc_post_send_16", INSTRUCTIONS, Target(180, None)),
     Row("rc_poll_16", INSTRUCTIONS, Target(0.6, "c", "ud_poll_16")),
+    Row("irq_off_poll", INSTRUCTIONS, Target(MAX_INTERRUPTS_OFF, None)),
+    Row("irq_off_flush", INSTRUCTIONS, Target(MAX_INTERRUPTS_OFF, None)),
     *(Row(work, INSTRUCTIONS, Target(1.02)) for work in OBJECT_ROUNDS),
     *(Row(f"{work}_commands", "commands", Target(1)) for work in OBJECT_ROUNDS),
     Row("teardown_1000", "ms", Target(1.1)),
     Row("qp_memory", "bytes", Target(1)),
+    Row("nvme_q1_read", INSTRUCTIONS, Target(3400, None)),
+    Row("nvme_q1_arm", INSTRUCTIONS, Target(400, None)),
+    Row("nvme_q1_map_mr", INSTRUCTIONS, Target(114, None)),
+    Row("nvme_q1_locked", "locked"),
+    Row("nvme_q1_doorbells", "doorbells", Target(12, None)),
+    Row("nvme_q1_interrupts", "interrupts", Target(2.2, None)),
+    Row("nvme_1m_read", INSTRUCTIONS),
+    Row("nvme_1m_doorbells", "doorbells"),
+    Row("nvme_1m_interrupts", "interrupts"),
     Row("nvme_4k_read", INSTRUCTIONS),
     Row("nvme_4k_doorbells", "doorbells"),
     Row("nvme_4k_interrupts", "interrupts"),

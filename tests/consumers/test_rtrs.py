@@ -33,6 +33,6 @@ def test_the_server_sizes_its_mr_by_merged_segments(boot):
     server.run("modprobe rtrs_server always_invalidate=0 sess_queue_depth=16")
     with pytest.raises(Failure, match="write error"):
         Rnbd(client, server)
-    assert "-ENOMEM" in server.run("dmesg | grep rtrs_server")
+    assert "session allocation failed: -12" in server.run("dmesg")
     # Soft-RoCE maps nothing through an IOMMU. Given the merged segment, it fails in the same way.
     pass_cases(client, "rc_segment_longer_than_the_mr")
