@@ -69,6 +69,8 @@ u32 rdma_helper_flow_label(u32 local_qpn, u32 remote_qpn);
 enum rdma_network_type rdma_helper_gid_network(const struct ib_gid_attr *attr);
 
 enum ib_mtu rdma_helper_netdev_mtu(const struct net_device *netdev, bool roce);
+unsigned long rdma_helper_lock_irqsave(spinlock_t *lock);
+void rdma_helper_unlock_irqrestore(spinlock_t *lock, unsigned long flags);
 bool rdma_helper_netdev_is_up(const struct net_device *netdev);
 u32 rdma_helper_netdev_speed(struct net_device *netdev);
 void rdma_helper_netdev_mac(const struct net_device *netdev, u8 *mac);
@@ -89,8 +91,6 @@ struct gdma_queue *mana_helper_vport_eq(struct mana_port_context *port, u32 inde
 void mana_helper_trace_command(struct device *dev, const char *name, u32 status, int error);
 void mana_helper_trace_error(struct device *dev, u32 qpn, u32 vendor_error);
 
-void compat_helper_irq_disable(void);
-void compat_helper_irq_enable(void);
 void compat_helper_dma_rmb(void);
 u64 compat_helper_eq_throttles(struct gdma_queue *eq);
 void compat_helper_eq_set_child(struct gdma_queue *eq, struct gdma_queue *cq);

@@ -10,8 +10,10 @@ mod datapath;
 mod flush;
 mod gsi;
 pub(crate) mod qp;
+mod qp_index;
 mod shadow;
 pub(crate) mod teardown;
+mod wc;
 
 use crate::common::nic::Nic;
 use gdma::memory::AddressVectorPool;

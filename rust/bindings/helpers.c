@@ -161,6 +161,20 @@ enum ib_mtu rdma_helper_netdev_mtu(const struct net_device *netdev, bool roce)
 	return roce ? iboe_get_mtu(mtu) : ib_mtu_int_to_enum(mtu);
 }
 
+/* The functions that these two wrap can be traced. */
+notrace unsigned long rdma_helper_lock_irqsave(spinlock_t *lock)
+{
+	unsigned long flags;
+
+	spin_lock_irqsave(lock, flags);
+	return flags;
+}
+
+notrace void rdma_helper_unlock_irqrestore(spinlock_t *lock, unsigned long flags)
+{
+	spin_unlock_irqrestore(lock, flags);
+}
+
 bool rdma_helper_netdev_is_up(const struct net_device *netdev)
 {
 	return ib_get_curr_port_state((struct net_device *)netdev) == IB_PORT_ACTIVE;

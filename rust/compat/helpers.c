@@ -3,28 +3,6 @@
 
 #include "bindings.h"
 
-static DEFINE_PER_CPU(unsigned int, irq_depth);
-static DEFINE_PER_CPU(unsigned long, irq_flags);
-
-/* Calls nest. PREEMPT_RT keeps interrupts on, as spin_lock_irqsave() does there. */
-void compat_helper_irq_disable(void)
-{
-	unsigned long flags;
-
-	if (IS_ENABLED(CONFIG_PREEMPT_RT))
-		return;
-
-	local_irq_save(flags);
-	if (__this_cpu_inc_return(irq_depth) == 1)
-		__this_cpu_write(irq_flags, flags);
-}
-
-void compat_helper_irq_enable(void)
-{
-	if (!IS_ENABLED(CONFIG_PREEMPT_RT) && !__this_cpu_dec_return(irq_depth))
-		local_irq_restore(__this_cpu_read(irq_flags));
-}
-
 void compat_helper_dma_rmb(void)
 {
 	dma_rmb();

@@ -8,9 +8,6 @@
 
 use rdma_bindings as bindings;
 
-#[cfg(probe = "spinlock_irq")]
-use kernel::sync::SpinLockIrq;
-
 #[cfg(probe = "dma_mb")]
 use kernel::sync::barrier::dma_mb;
 

@@ -1,17 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Locks and barriers that older kernels lack.
-
-#[cfg(not(has = "spinlock_irq"))]
-mod spinlock_irq;
-
-#[cfg(has = "spinlock_irq")]
-pub use kernel::sync::{new_spinlock_irq, SpinLockIrq, SpinLockIrqGuard};
-#[cfg(not(has = "spinlock_irq"))]
-pub use {
-    crate::new_spinlock_irq,
-    spinlock_irq::{SpinLockIrq, SpinLockIrqGuard},
-};
+//! Barriers that older kernels lack.
 
 /// Orders earlier reads of DMA memory before later ones.
 #[inline(always)]

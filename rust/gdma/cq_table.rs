@@ -11,7 +11,6 @@
 //! never for an RCU grace period. The next owner of the id reuses or replaces the entry.
 
 use crate::{bindings, vector::VectorCallback, Gdma};
-use compat::sync::SpinLockIrq;
 use core::ptr::{self, NonNull};
 use kernel::{
     prelude::*,
@@ -22,6 +21,7 @@ use kernel::{
     types::Opaque,
 };
 use mana_hw::id::CqId;
+use rdma::sync::IrqSaveLock;
 
 /// The callback for the completion events of one CQ id.
 pub trait CqCallback: Send + Unpin + 'static {
@@ -86,7 +86,7 @@ struct Entry<H> {
     #[pin]
     queue: Opaque<bindings::gdma_queue>,
     #[pin]
-    handler: SpinLockIrq<Option<H>>,
+    handler: IrqSaveLock<Option<H>>,
 }
 
 // SAFETY: By the type invariant, `queue` is a CQ. Its only pointers are to a function and to a
@@ -105,7 +105,7 @@ impl<H: CqCallback> Entry<H> {
                 ((*queue).type_, (*queue).id) = (bindings::GDMA_CQ, id.0);
                 (*cq_part(queue)).callback = Some(Self::on_event);
             }),
-            handler <- SpinLockIrq::new(None, name, class),
+            handler <- IrqSaveLock::new(None, name, class),
         })
     }
 
@@ -117,7 +117,7 @@ impl<H: CqCallback> Entry<H> {
         };
         // SAFETY: The queue is that of an `Entry`, and `self` outlives the reference.
         unsafe { context(self.queue.get()) }.store(mark, Relaxed);
-        core::mem::replace(&mut *self.handler.lock(), handler)
+        self.handler.with(|old| core::mem::replace(old, handler))
     }
 
     /// The `cq.callback` of every entry.
@@ -130,9 +130,9 @@ impl<H: CqCallback> Entry<H> {
         // SAFETY: By the safety requirement, `queue` is the first field of a `repr(C)` `Entry<H>`,
         // and the caller holds the RCU read lock. An entry is freed only after a grace period.
         let entry = unsafe { &*queue.cast::<Self>() };
-        if let Some(handler) = &mut *entry.handler.lock() {
-            handler.interrupt();
-        }
+        entry
+            .handler
+            .with(|handler| handler.as_mut().map(H::interrupt));
     }
 }
 
@@ -227,7 +227,7 @@ impl<H: CqCallback> CqTable<H> {
             .zip(entries.get_mut(index))
             .ok_or(ERANGE)?;
         let entry = match entry {
-            Some(entry) if entry.handler.lock().is_some() => return Err(EEXIST),
+            Some(entry) if entry.handler.with(|handler| handler.is_some()) => return Err(EEXIST),
             Some(entry) => entry,
             None => entry.insert(KBox::pin_init(Entry::new(id), GFP_KERNEL)?),
         };
@@ -300,7 +300,9 @@ impl<H: CqCallback> InstalledCq<H> {
 
     /// Calls `access` with the handler, under the spinlock that a completion event takes.
     pub(crate) fn with_handler<T>(&self, access: impl FnOnce(&mut H) -> T) -> Option<T> {
-        (*self.entry().handler.lock()).as_mut().map(access)
+        self.entry()
+            .handler
+            .with(|handler| handler.as_mut().map(access))
     }
 }
 

@@ -6,6 +6,7 @@ use crate::{memory::DmaMemory, object::FirmwareObject, region::DmaRegion, Gdma};
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
     command::memory::{CreateMr, CreatedMr, DestroyMr, MrType},
+    fast_mr,
     id::PdHandle,
     PAGE_SIZE,
 };
@@ -15,13 +16,79 @@ use rdma::uverbs::umem::Umem;
 enum Backing {
     Nothing,
     Pinned { _umem: Umem },
-    PageList { buffer: DmaMemory, max_pages: u32 },
+    PageList { _buffer: DmaMemory },
 }
 
 /// The owner of a memory region (MR) or memory window in firmware, and of its host memory.
 ///
 /// Dropping it destroys the MR, as with any [`FirmwareObject`].
-pub struct FirmwareMr(FirmwareObject<DestroyMr, Backing>);
+pub struct FirmwareMr {
+    object: FirmwareObject<DestroyMr, Backing>,
+    page_list: PageList,
+}
+
+/// The buffer that the device reads when it executes an `IB_WR_REG_MR` request.
+///
+/// Only a fast MR has one. The list of any other MR has no room and no buffer.
+///
+/// # Invariants
+///
+/// `entries` points to `max_pages` 64-bit words in one page of `buffer`.
+pub struct PageList {
+    entries: *mut u64,
+    max_pages: u32,
+    buffer: Option<DmaMemory>,
+}
+
+// SAFETY: `entries` points into `buffer`, which is `Send`.
+unsafe impl Send for PageList {}
+
+// SAFETY: `buffer` is `Sync`, and `entries` is only used for volatile writes, as `buffer` is.
+unsafe impl Sync for PageList {}
+
+impl PageList {
+    // INVARIANT: There are no words.
+    const NONE: Self = Self {
+        entries: core::ptr::null_mut(),
+        max_pages: 0,
+        buffer: None,
+    };
+
+    fn new(gdma: &Gdma, max_pages: u32) -> Result<Self> {
+        let buffer = DmaMemory::new(gdma, PAGE_SIZE)?;
+        // INVARIANT: A page has more than `MAX_PAGES` words.
+        Ok(Self {
+            entries: buffer.words::<1>(0),
+            max_pages: max_pages.min(fast_mr::MAX_PAGES),
+            buffer: Some(buffer),
+        })
+    }
+
+    /// Returns the whole buffer.
+    #[inline]
+    pub fn buffer(&self) -> Option<&DmaMemory> {
+        self.buffer.as_ref()
+    }
+
+    /// Stores the bus address of page `index`.
+    ///
+    /// # Errors
+    ///
+    /// `ENOMEM` if the MR has no room for that page, and `EINVAL` if it is no fast MR.
+    #[inline]
+    pub fn set(&self, index: u32, address: u64) -> Result {
+        if index >= self.max_pages {
+            return Err(self.buffer.as_ref().map_or(EINVAL, |_| ENOMEM));
+        }
+        // SAFETY: By the type invariant, the word at `index` is in a page that `self` owns.
+        unsafe {
+            self.entries
+                .add(index as usize)
+                .write_volatile(fast_mr::entry(address))
+        };
+        Ok(())
+    }
+}
 
 impl FirmwareMr {
     /// Creates an MR of `mr_type` in `pd`.
@@ -43,30 +110,23 @@ impl FirmwareMr {
         if mr_type.has_dma_region() != region.is_some() {
             return Err(EINVAL);
         }
-        let backing = match mr_type {
-            MrType::Fast { max_pages } => Backing::PageList {
-                buffer: DmaMemory::new(gdma, PAGE_SIZE)?,
-                max_pages,
-            },
-            _ => Backing::Nothing,
+        let page_list = match mr_type {
+            MrType::Fast { max_pages } => PageList::new(gdma, max_pages)?,
+            _ => PageList::NONE,
         };
+        let buffer = page_list.buffer.clone();
+        let backing = buffer.map_or(Backing::Nothing, |_buffer| Backing::PageList { _buffer });
         let (reply, [umem]) = gdma
             .execute_with_regions([&mut region], |[handle]| CreateMr::new(pd, mr_type, handle))?;
         let backing = umem.map_or(backing, |_umem| Backing::Pinned { _umem });
         let object = FirmwareObject::new(gdma, DestroyMr { mr: reply.mr }, backing);
-        Ok((reply, Self(object)))
+        Ok((reply, Self { object, page_list }))
     }
 
-    /// Returns the buffer for a fast MR's page list, and the most pages that it may list.
-    ///
-    /// The device reads the buffer when it executes an `IB_WR_REG_MR` request. The result is `None`
-    /// for other types of MR, and after the MR was destroyed.
+    /// Returns the page list.
     #[inline]
-    pub fn page_list(&self) -> Option<(&DmaMemory, u32)> {
-        match self.0.memory()? {
-            Backing::PageList { buffer, max_pages } => Some((buffer, *max_pages)),
-            _ => None,
-        }
+    pub fn page_list(&self) -> &PageList {
+        &self.page_list
     }
 
     /// Destroys the MR and releases its memory.
@@ -75,6 +135,6 @@ impl FirmwareMr {
     ///
     /// The errors of [`FirmwareObject::try_destroy`]. The MR then keeps its memory.
     pub fn try_destroy(&mut self) -> Result {
-        self.0.try_destroy().map(drop)
+        self.object.try_destroy().map(drop)
     }
 }

@@ -29,7 +29,10 @@ use mana_hw::{
     id::{CqId, EqId},
     wakeup::Recheck,
 };
-use rdma::work::{Work, WorkHandler, WorkQueue};
+use rdma::{
+    sync::Once,
+    work::{Work, WorkHandler, WorkQueue},
+};
 
 /// The delay between sweeps starts at `SOON_MS`, and doubles up to `LATER_MS`.
 const SOON_MS: Msecs = 1;
@@ -71,12 +74,12 @@ impl CqCallback for VectorCallback {
         // mana.ko handles the events of an EQ one at a time, so no other CPU can be updating
         // `throttles_at_interrupt`.
         let count = inner.eq.throttle_events();
-        if count == inner.throttles_at_interrupt.load(Relaxed) {
+        if count == inner.throttles_at_interrupt.read_once() {
             if let Some(handler) = &mut self.handler {
                 handler.interrupt();
             }
         } else {
-            inner.throttles_at_interrupt.store(count, Relaxed);
+            inner.throttles_at_interrupt.write_once(count);
             inner.run_now();
         }
     }

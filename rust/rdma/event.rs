@@ -9,13 +9,15 @@
 //! Their methods work in any context, and run one handler of an object at a time. A handler may
 //! poll and post. So the caller must hold no lock that those verbs take.
 
-use crate::bindings;
-use compat::sync::{new_spinlock_irq, SpinLockIrq};
+use crate::{
+    bindings,
+    sync::{new_irq_save_lock, IrqSaveLock, Once},
+};
 use core::{mem::ManuallyDrop, ptr::NonNull};
 use kernel::{
     prelude::*,
     sync::{
-        atomic::{Acquire, AtomicFlag, Release},
+        atomic::{Acquire, Atomic, Release},
         Arc,
     },
 };
@@ -34,10 +36,10 @@ pub(crate) struct EventTarget<C>(Arc<Shared<C>>);
 #[pin_data]
 struct Shared<C> {
     #[pin]
-    target: SpinLockIrq<Target<C>>,
+    target: IrqSaveLock<Target<C>>,
     /// Whether a CQ's completion handler is ready. `ib_alloc_cq` sets the handler up only after the
     /// create verb has returned.
-    may_complete: AtomicFlag,
+    may_complete: Atomic<bool>,
 }
 
 impl<C> Clone for EventTarget<C> {
@@ -49,10 +51,9 @@ impl<C> Clone for EventTarget<C> {
 impl<C> EventTarget<C> {
     /// Calls `deliver` with the live object, unless the gate is closed.
     fn with(&self, deliver: impl FnOnce(*mut C)) {
-        let target = self.0.target.lock();
-        if let Some(object) = target.0 {
-            deliver(object.as_ptr());
-        }
+        self.0
+            .target
+            .with(|target| target.0.map(|object| deliver(object.as_ptr())));
     }
 }
 
@@ -64,8 +65,8 @@ impl<C> EventGate<C> {
     pub(crate) fn new() -> Result<Self> {
         // INVARIANT: There is no pointer.
         let shared = pin_init!(Shared {
-            target <- new_spinlock_irq!(Target(None)),
-            may_complete: AtomicFlag::new(false),
+            target <- new_irq_save_lock!(Target(None)),
+            may_complete: Atomic::new(false),
         });
         Ok(Self(EventTarget(Arc::pin_init(shared, GFP_KERNEL)?)))
     }
@@ -82,12 +83,15 @@ impl<C> EventGate<C> {
     /// succeed, because ib_uverbs frees an object's queued events only in the destroy verb.
     pub(crate) unsafe fn open(&self, object: *mut C) {
         // INVARIANT: The object is valid until `drop` closes the gate.
-        self.0 .0.target.lock().0 = NonNull::new(object);
+        self.0
+             .0
+            .target
+            .with(|target| target.0 = NonNull::new(object));
     }
 
     /// Waits for a running handler, and lets no other start.
     pub(crate) fn close(&self) {
-        self.0 .0.target.lock().0 = None;
+        self.0 .0.target.with(|target| target.0 = None);
     }
 }
 
@@ -99,7 +103,9 @@ impl EventGate<bindings::ib_cq> {
     /// The CQ's completion handler must be set up.
     #[inline]
     pub(crate) unsafe fn allow_completions(&self) {
-        self.0 .0.may_complete.store(true, Release);
+        if !self.0 .0.may_complete.read_once() {
+            self.0 .0.may_complete.store(true, Release);
+        }
     }
 }
 

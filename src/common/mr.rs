@@ -3,11 +3,11 @@
 //! Memory regions in firmware, and the page lists of fast registrations.
 
 use super::nic::Nic;
-use gdma::{memory::DmaMemory, mr::FirmwareMr, region::DmaRegion};
+use gdma::{mr::FirmwareMr, region::DmaRegion};
 use kernel::prelude::*;
 use mana_hw::{
     command::memory::MrType,
-    fast_mr::{self, Mapping},
+    fast_mr::Mapping,
     id::PdHandle,
     key::{MemoryKey, Rights},
     wqe::Sge,
@@ -76,27 +76,11 @@ impl Mr {
         Self::create(nic, pd, mr_type, Some(region))
     }
 
-    #[inline]
-    fn page_list(&self) -> Result<(&DmaMemory, u32)> {
-        self.object.page_list().ok_or(EINVAL)
-    }
-
-    /// Stores entry `index` of a fast MR's page list.
-    #[inline]
-    pub(crate) fn store_page(&self, index: u32, address: u64) -> Result {
-        let (buffer, max_pages) = self.page_list()?;
-        if index >= max_pages {
-            return Err(ENOMEM);
-        }
-        fast_mr::set_page(buffer, index, address);
-        Ok(())
-    }
-
     /// Writes the header of the page list for `request`. Returns the SGE by which the device reads
     /// the list, under `dma_key`.
     #[inline]
     pub(crate) fn finish_page_list(request: &FastReg<'_, Self>, dma_key: MemoryKey) -> Result<Sge> {
-        let (buffer, _) = request.mr.page_list()?;
+        let buffer = request.mr.object.page_list().buffer().ok_or(EINVAL)?;
         // A consumer may change the low byte of either key, but not its index.
         let (keys, index) = (request.mr.keys, MemoryKey(request.key).index());
         if index != MemoryKey(keys.remote).index() && index != MemoryKey(keys.local).index() {

@@ -45,7 +45,7 @@ impl LiveQp {
             let moved = self.move_to(State::Error);
             // If the QP is flushing already, an error CQE has shown that it has stopped.
             if moved.is_err() && !self.datapath.is_flushing() {
-                self.datapath.queues.lock().close();
+                self.datapath.queues.with(|queues| queues.close());
                 match (moved, self.move_to(State::Reset)) {
                     (_, Ok(())) => {}
                     // Firmware is dead. The flush must come, or the consumer cannot disconnect.

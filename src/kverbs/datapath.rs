@@ -1,19 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The data path of a kernel QP: posting work requests, and turning CQEs into work completions.
+//! The data path of a kernel QP: posting work requests, and matching CQEs to them.
 
 use super::{
     ah::Ah,
     control::QpControl,
     cq::CqDatapath,
     qp::KernelQpAttr,
-    shadow::{KernelHost, WrFifo},
+    shadow::KernelHost,
+    wc::{Slice, WcWriter},
 };
 use crate::{
     common::mr::Mr,
     rnic::{addresses::Addresses, qp_table::FaultHandler},
 };
-use compat::sync::{new_spinlock_irq, SpinLockIrq};
 use gdma::{memory::DmaMemory, Gdma};
 use kernel::{
     prelude::*,
@@ -28,18 +28,17 @@ use mana_hw::{
     queues::{
         connected::{ConnectedQueue, Management, Remote, Transfer},
         datagram::{DatagramQueue, Destination},
-        Completion, Extra, Opcode, PostError, SendFlags, Sender, Sides, Sink, WorkQueues,
+        Opcode, Polled, PostError, SendFlags, Sender, Sides, WorkQueues,
     },
-    status::{Status, VendorError},
     wqe::{Sge, Sges},
 };
 use rdma::{
     datapath::{
-        outstanding::{NewWrId, WrId},
-        wc::{self, Completions},
+        outstanding::NewWrId,
         wr::{self, Operation, Receives},
     },
     restrack::DriverAttrs,
+    sync::{new_irq_save_lock, IrqSaveLock},
     work::Work,
 };
 
@@ -50,7 +49,7 @@ type SendWr<'a> = wr::SendWr<'a, Mr, Ah>;
 #[pin_data]
 pub(super) struct QpDatapath {
     #[pin]
-    pub(super) queues: SpinLockIrq<WorkQueues<KernelHost>>,
+    pub(super) queues: IrqSaveLock<WorkQueues<KernelHost>>,
     #[pin]
     pub(super) control: Work<QpControl>,
     /// Whether the QP has had a fatal event or a CQ overrun since its last reset. It changes under
@@ -100,7 +99,7 @@ impl QpDatapath {
     ) -> Result<Arc<Self>> {
         let class = (c"mana_rdma QP fault", static_lock_class!());
         let datapath = pin_init!(Self {
-            queues <- new_spinlock_irq!(queues),
+            queues <- new_irq_save_lock!(queues),
             control <- Work::new(attr.adapter.workqueue.clone(), class, QpControl::new()),
             has_fault: AtomicFlag::new(false),
             refuses_sends: AtomicFlag::new(false),
@@ -145,24 +144,24 @@ impl QpDatapath {
 
     /// Makes the CQs pass on the CQEs that have the QP's current queue ids.
     pub(super) fn map_ids(this: &Arc<Self>) -> Result {
-        let groups = this.queues.lock().groups();
+        let groups = this.queues.with(|queues| queues.groups());
         this.cqs()
             .try_for_each(|(cq, sides)| cq.map_ids(groups, this, sides))
     }
 
     pub(super) fn unmap_ids(&self) {
-        let groups = self.queues.lock().groups();
+        let groups = self.queues.with(|queues| queues.groups());
         self.cqs().for_each(|(cq, _)| cq.unmap_ids(groups));
     }
 
     pub(super) fn discard_cqes(&self) {
-        let groups = self.queues.lock().groups();
+        let groups = self.queues.with(|queues| queues.groups());
         self.cqs().for_each(|(cq, _)| cq.discard_cqes(groups));
     }
 
     /// Returns whether the device has stopped the QP, so that the driver flushes it.
     pub(super) fn is_flushing(&self) -> bool {
-        self.queues.lock().has_failed()
+        self.queues.with(|queues| queues.has_failed())
     }
 
     pub(super) fn has_fault(&self) -> bool {
@@ -172,19 +171,21 @@ impl QpDatapath {
     /// Handles a fatal event or a CQ overrun. The QP may still be running, so the work item has to
     /// stop it, or to restart it if it is a GSI QP.
     pub(super) fn report_fault(&self) {
-        let mut queues = self.queues.lock();
-        if !queues.is_reset() {
-            self.has_fault.store(!queues.pause(None), Relaxed);
-            self.control.run_now();
-        }
+        self.queues.with(|queues| {
+            if !queues.is_reset() {
+                self.has_fault.store(!queues.pause(None), Relaxed);
+                self.control.run_now();
+            }
+        })
     }
 
     /// Completes outstanding work requests with `IB_WC_WR_FLUSH_ERR`, and any that are posted later.
     /// The device must have stopped the QP.
     pub(super) fn start_flushing(&self) {
-        let mut queues = self.queues.lock();
-        queues.fail();
-        self.schedule_flush();
+        self.queues.with(|queues| {
+            queues.fail();
+            self.schedule_flush();
+        });
     }
 
     /// The caller holds `queues`.
@@ -204,10 +205,11 @@ impl QpDatapath {
     /// Drops all work requests and their CQEs. The device must have reset the QP.
     pub(super) fn reset(&self) {
         self.discard_cqes();
-        let mut queues = self.queues.lock();
-        queues.reset();
-        self.has_fault.store(false, Relaxed);
-        self.cqs().for_each(|(cq, _)| cq.cancel_flush(self));
+        self.queues.with(|queues| {
+            queues.reset();
+            self.has_fault.store(false, Relaxed);
+            self.cqs().for_each(|(cq, _)| cq.cancel_flush(self));
+        });
     }
 
     #[inline(always)]
@@ -243,162 +245,138 @@ impl QpDatapath {
         id: NewWrId<'r>,
         wr: SendWr<'r>,
     ) -> Result {
-        let flags = self.flags(&wr);
         let remote = |at: wr::Remote| Remote {
             address: at.address,
             key: MemoryKey(at.key),
         };
-        let transfer = match wr.operation()? {
-            Operation::Send => Transfer::Send,
-            Operation::SendWithImmediate(data) => Transfer::SendWithImmediate(data),
-            Operation::SendWithInvalidate(key) => Transfer::SendWithInvalidate(MemoryKey(key)),
-            Operation::Write(at) => Transfer::Write(remote(at)),
-            Operation::WriteWithImmediate(at, data) => {
-                Transfer::WriteWithImmediate(remote(at), data)
+        // Each arm gets its own copy of `transfer`, in which most of the WQE is constant.
+        match wr.operation()? {
+            Operation::Send => self.transfer(queue, id, &wr, Transfer::Send),
+            Operation::SendWithImmediate(data) => {
+                self.transfer(queue, id, &wr, Transfer::SendWithImmediate(data))
             }
-            Operation::Read(at) => Transfer::Read(remote(at)),
+            Operation::SendWithInvalidate(key) => {
+                self.transfer(queue, id, &wr, Transfer::SendWithInvalidate(MemoryKey(key)))
+            }
+            Operation::Write(at) => self.transfer(queue, id, &wr, Transfer::Write(remote(at))),
+            Operation::WriteWithImmediate(at, data) => self.transfer(
+                queue,
+                id,
+                &wr,
+                Transfer::WriteWithImmediate(remote(at), data),
+            ),
+            Operation::Read(at) => self.transfer(queue, id, &wr, Transfer::Read(remote(at))),
             Operation::LocalInvalidate(key) => {
                 let request = Management::Invalidate(MemoryKey(key));
-                return queue.manage(id, flags, request).map_err(errno);
+                queue.manage(id, self.flags(&wr), request)
             }
             Operation::FastReg(request) => {
                 let page_list = Mr::finish_page_list(&request, self.dma_key)?;
                 let request = Management::FastReg(MemoryKey(request.key), page_list);
-                return queue.manage(id, flags, request).map_err(errno);
+                queue.manage(id, self.flags(&wr), request)
             }
-        };
-        let sges = sges(wr.sges()?);
-        queue.post(id, flags, transfer, sges).map_err(errno)
+        }
+        .map_err(errno)
+    }
+
+    #[inline(always)]
+    fn transfer<'r>(
+        &self,
+        queue: &'r mut ConnectedQueue<KernelHost>,
+        id: NewWrId<'r>,
+        wr: &SendWr<'r>,
+        transfer: Transfer,
+    ) -> Result<(), PostError> {
+        let sges = sges(wr.sges().or(Err(PostError::Invalid))?);
+        queue.post(id, self.flags(wr), transfer, sges)
     }
 
     #[inline]
     pub(super) fn post_send(&self, list: &mut Sends<'_>) -> Result {
-        let mut queues = self.queues.lock();
-        let result = match queues.sender() {
-            Sender::Datagram(queue) => {
-                list.try_for_each(queue, |queue, id, wr| self.post_datagram(queue, id, wr))
-            }
-            Sender::Connected(queue) => {
-                list.try_for_each(queue, |queue, id, wr| self.post_connected(queue, id, wr))
-            }
-            Sender::Flushing(shadow) => {
-                self.send_cq.schedule_flush(self);
-                // The opcode of a failed completion is undefined. It is not checked either, because
-                // `ib_drain_sq` posts an RDMA WRITE even to a datagram QP.
-                list.try_for_each(shadow, |shadow, id, _| {
-                    shadow.post_flushed(id, Opcode::Send).map_err(errno)
-                })
-            }
-            Sender::Closed => Err(EINVAL),
-        };
-        queues.ring_send_doorbells();
-        result
+        self.queues.with(
+            #[inline(always)]
+            |queues| {
+                let result = match queues.sender() {
+                    Sender::Datagram(queue) => list.try_for_each(
+                        queue,
+                        #[inline(always)]
+                        |queue, id, wr| self.post_datagram(queue, id, wr),
+                    ),
+                    Sender::Connected(queue) => list.try_for_each(
+                        queue,
+                        #[inline(always)]
+                        |queue, id, wr| self.post_connected(queue, id, wr),
+                    ),
+                    Sender::Flushing(shadow) => {
+                        self.send_cq.schedule_flush(self);
+                        // The opcode of a failed completion is undefined. It is not checked either, because
+                        // `ib_drain_sq` posts an RDMA WRITE even to a datagram QP.
+                        list.try_for_each(shadow, |shadow, id, _| {
+                            shadow.post_flushed(id, Opcode::Send).map_err(errno)
+                        })
+                    }
+                    Sender::Closed => Err(EINVAL),
+                };
+                queues.ring_send_doorbells();
+                result
+            },
+        )
     }
 
     #[inline]
     pub(super) fn post_recv(&self, list: &mut Receives<'_>) -> Result {
-        let mut queues = self.queues.lock();
-        let result = list.try_for_each(&mut *queues, |queues, id, list| {
-            queues.post_receive(id, sges(list)).map_err(errno)
-        });
-        queues.ring_receive_doorbell();
-        if queues.has_failed() {
-            self.receive_cq.schedule_flush(self);
-        }
-        result
+        self.queues.with(|queues| {
+            let result = list.try_for_each(
+                queues,
+                #[inline(always)]
+                |queues, id, list| queues.post_receive(id, sges(list)).map_err(errno),
+            );
+            queues.ring_receive_doorbell();
+            if queues.has_failed() {
+                self.receive_cq.schedule_flush(self);
+            }
+            result
+        })
     }
 
-    /// Processes `first` and the CQEs after it, for as long as they belong to this QP.
+    /// Processes `first` and the CQEs after it, for as long as they belong to this QP. The caller
+    /// holds the CQ's lock, as it does for [`Self::flush`].
     #[inline(always)]
     pub(super) fn poll(
         &self,
         ring: &mut CompletionRing<DmaMemory>,
         first: Cqe,
         sides: Sides,
-        budget: &mut u32,
-        out: &mut Completions<'_>,
-    ) {
-        let mut queues = self.queues.lock();
-        if queues.poll(ring, first, sides, budget, &mut WcWriter { qp: self, out }) {
-            self.after_error_cqe(queues.is_paused());
-        }
+        slice: &mut Slice<'_, '_>,
+    ) -> Polled {
+        self.queues.with_nested(
+            #[inline(always)]
+            |queues| {
+                let polled = queues.poll(ring, first, sides, &mut WcWriter { qp: self, slice });
+                if polled == Polled::Error {
+                    self.after_error_cqe(queues.is_paused());
+                }
+                polled
+            },
+        )
     }
 
     /// Flushes `sides` of the QP to `cq`. Returns whether nothing is left to flush.
-    pub(super) fn flush(&self, cq: &CqDatapath, sides: Sides, out: &mut Completions<'_>) -> bool {
-        let mut queues = self.queues.lock();
-        let done = queues.flush(sides, &mut WcWriter { qp: self, out });
-        if done {
-            cq.cancel_flush(self);
-        }
-        done
+    pub(super) fn flush(&self, cq: &CqDatapath, sides: Sides, slice: &mut Slice<'_, '_>) -> bool {
+        self.queues.with_nested(|queues| {
+            let done = queues.flush(sides, &mut WcWriter { qp: self, slice });
+            if done {
+                cq.cancel_flush(self);
+            }
+            done
+        })
     }
 
     pub(super) fn describe(&self, attrs: &mut DriverAttrs) -> Result {
-        let positions = self.queues.lock().positions();
+        let positions = self.queues.with(|queues| queues.positions());
         attrs.put(c"sq_posted", positions.send.0)?;
         attrs.put(c"sq_retired", positions.send.1)?;
         attrs.put(c"rq_posted", positions.receive.0)?;
         attrs.put(c"rq_retired", positions.receive.1)
-    }
-
-    /// Traces a failed work request, and returns its `ib_wc_status`.
-    #[cold]
-    fn status(&self, error: VendorError) -> wc::Status {
-        self.gdma.trace_error(self.number, error);
-        match error.status() {
-            Status::LocalLength => wc::Status::LocalLength,
-            Status::LocalQpOperation => wc::Status::LocalQpOperation,
-            Status::LocalProtection => wc::Status::LocalProtection,
-            Status::Flushed => wc::Status::Flushed,
-            Status::LocalAccess => wc::Status::LocalAccess,
-            Status::RemoteInvalidRequest => wc::Status::RemoteInvalidRequest,
-            Status::RemoteAccess => wc::Status::RemoteAccess,
-            Status::RemoteOperation => wc::Status::RemoteOperation,
-            Status::RetryExceeded => wc::Status::RetryExceeded,
-            Status::RnrRetryExceeded => wc::Status::RnrRetryExceeded,
-            Status::Fatal => wc::Status::Fatal,
-            Status::General => wc::Status::General,
-        }
-    }
-}
-
-/// Writes a QP's work completions into the consumer's array.
-struct WcWriter<'a, 'b> {
-    qp: &'a QpDatapath,
-    out: &'a mut Completions<'b>,
-}
-
-impl Sink<WrFifo> for WcWriter<'_, '_> {
-    #[inline(always)]
-    fn has_room(&self) -> bool {
-        self.out.room() != 0
-    }
-
-    #[inline(always)]
-    fn push(&mut self, id: WrId<'_>, completion: Completion) {
-        let opcode = match completion.opcode {
-            Opcode::Send => wc::Opcode::Send,
-            Opcode::Write => wc::Opcode::Write,
-            Opcode::Read => wc::Opcode::Read,
-            Opcode::LocalInvalidate => wc::Opcode::LocalInvalidate,
-            Opcode::FastReg => wc::Opcode::FastReg,
-            Opcode::Receive => wc::Opcode::Receive,
-            Opcode::ReceiveWrite => wc::Opcode::ReceiveWrite,
-        };
-        let Some(mut wc) = self.out.push(id, opcode, completion.length) else {
-            return;
-        };
-        match completion.extra {
-            Extra::None => {}
-            Extra::Immediate(data) => wc.immediate(data),
-            Extra::Invalidated(key) => wc.invalidated(key),
-        }
-        if let Some(source) = completion.source {
-            wc.datagram(source);
-        }
-        if let Some(error) = completion.error {
-            wc.fail(self.qp.status(error), error.0.into());
-        }
     }
 }

@@ -9,17 +9,14 @@
 //! the consumer has polled each CQE that was in the ring after the failure.
 
 use super::datapath::QpDatapath;
-use compat::sync::{new_spinlock_irq, SpinLockIrq};
 use core::mem;
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::{
-        atomic::{AtomicFlag, Relaxed},
-        Arc,
-    },
+    sync::{atomic::Atomic, Arc},
 };
 use mana_hw::queues::Sides;
+use rdma::sync::{new_irq_save_lock, IrqSaveLock, Once};
 
 /// A QP, and which of its work queues complete on this CQ.
 pub(super) type CqUser = (Arc<QpDatapath>, Sides);
@@ -47,73 +44,78 @@ impl Sets {
 pub(super) struct FlushList {
     /// This is the innermost lock, so that a QP can join the list of any CQ from anywhere.
     #[pin]
-    sets: SpinLockIrq<Sets>,
+    sets: IrqSaveLock<Sets>,
     /// Caches [`Sets::has_work`] for the poll path. It changes under the lock.
-    has_work: AtomicFlag,
+    has_work: Atomic<bool>,
 }
 
 impl FlushList {
     pub(super) fn new() -> impl PinInit<Self> {
         pin_init!(Self {
-            sets <- new_spinlock_irq!(Sets::default()),
-            has_work: AtomicFlag::new(false),
+            sets <- new_irq_save_lock!(Sets::default()),
+            has_work: Atomic::new(false),
         })
     }
 
     /// Returns whether any QP waits to be flushed.
     #[inline(always)]
     pub(super) fn has_work(&self) -> bool {
-        self.has_work.load(Relaxed)
+        self.has_work.read_once()
     }
 
     /// Allocates the node that `qp` needs for [`Self::schedule`].
     pub(super) fn add(&self, qp: &Arc<QpDatapath>, sides: Sides) -> Result {
         let node = RBTreeNode::new(qp.key(), (qp.clone(), sides), GFP_KERNEL)?;
-        self.sets.lock().idle.insert(node);
+        self.sets.with(|sets| sets.idle.insert(node));
         Ok(())
     }
 
     /// Undoes [`Self::add`], if that was done. The caller has a reference of its own to `qp`.
     pub(super) fn remove(&self, qp: &QpDatapath) {
-        let sets = &mut *self.sets.lock();
-        for set in [&mut sets.idle, &mut sets.waiting, &mut sets.batch] {
-            set.remove(&qp.key());
-        }
-        self.has_work.store(sets.has_work(), Relaxed);
+        self.sets.with(|sets| {
+            for set in [&mut sets.idle, &mut sets.waiting, &mut sets.batch] {
+                set.remove(&qp.key());
+            }
+            self.has_work.write_once(sets.has_work());
+        })
     }
 
     /// Schedules a flush of `qp`, whose lock the caller holds. Returns whether the QP was idle.
     pub(super) fn schedule(&self, qp: &QpDatapath) -> bool {
-        let mut sets = self.sets.lock();
-        let Some(node) = sets.idle.remove_node(&qp.key()) else {
-            return false;
-        };
-        sets.waiting.insert(node);
-        self.has_work.store(true, Relaxed);
-        true
+        self.sets.with(|sets| {
+            let Some(node) = sets.idle.remove_node(&qp.key()) else {
+                return false;
+            };
+            sets.waiting.insert(node);
+            self.has_work.write_once(true);
+            true
+        })
     }
 
     /// Undoes [`Self::schedule`]. The caller holds the lock of `qp`.
     pub(super) fn cancel(&self, qp: &QpDatapath) {
-        let (sets, key) = (&mut *self.sets.lock(), qp.key());
-        let node = sets.batch.remove_node(&key);
-        if let Some(node) = node.or_else(|| sets.waiting.remove_node(&key)) {
-            sets.idle.insert(node);
-            self.has_work.store(sets.has_work(), Relaxed);
-        }
+        let key = qp.key();
+        self.sets.with(|sets| {
+            let node = sets.batch.remove_node(&key);
+            if let Some(node) = node.or_else(|| sets.waiting.remove_node(&key)) {
+                sets.idle.insert(node);
+                self.has_work.write_once(sets.has_work());
+            }
+        })
     }
 
     /// Returns a QP of the current batch, if `is_ready` says that the batch may be flushed.
     ///
     /// If the batch is empty, the waiting QPs become the next one. `is_ready` then gets `true`.
     pub(super) fn next(&self, is_ready: impl FnOnce(bool) -> bool) -> Option<CqUser> {
-        let sets = &mut *self.sets.lock();
-        let is_new_batch = sets.batch.is_empty();
-        if is_new_batch {
-            mem::swap(&mut sets.waiting, &mut sets.batch);
-        }
-        let is_ready = is_ready(is_new_batch);
-        let first = sets.batch.values().next();
-        first.filter(|_| is_ready).cloned()
+        self.sets.with(|sets| {
+            let is_new_batch = sets.batch.is_empty();
+            if is_new_batch {
+                mem::swap(&mut sets.waiting, &mut sets.batch);
+            }
+            let is_ready = is_ready(is_new_batch);
+            let first = sets.batch.values().next();
+            first.filter(|_| is_ready).cloned()
+        })
     }
 }

@@ -14,6 +14,7 @@ use super::{
     create::DatagramQpArgs,
     datapath::{errno, sges, QpDatapath, Sends},
     qp::KernelQpAttr,
+    shadow::KernelHost,
 };
 use crate::common::nic::qp_caps;
 use compat::code::{EADDRNOTAVAIL, ENETDOWN};
@@ -29,7 +30,7 @@ use kernel::{
 use mana_hw::{
     command::queue::{ModifyQp, QpCaps},
     limits::Limits,
-    queues::{PostError, Sender},
+    queues::{datagram::DatagramQueue, PostError, Sender},
 };
 use rdma::{
     datapath::wr::Receives,
@@ -106,7 +107,7 @@ impl GsiRecovery {
     /// Stops the QP for good. All its sends fail from now on.
     pub(super) fn shut_down(&mut self, qp: &mut LiveQp) {
         self.is_shut_down = true;
-        qp.datapath.queues.lock().pause(None);
+        qp.datapath.queues.with(|queues| queues.pause(None));
         if qp.move_to(State::Error).is_err() {
             qp.firmware = None;
         }
@@ -119,7 +120,7 @@ impl GsiRecovery {
         if self.is_shut_down {
             return None;
         }
-        if !qp.datapath.queues.lock().is_paused() {
+        if !qp.datapath.queues.with(|queues| queues.is_paused()) {
             return self.check_for_stall(qp);
         }
         let waited = self.last_attempt.map_or(Msecs::MAX, ms_since);
@@ -148,12 +149,11 @@ impl GsiRecovery {
         if !qp.datapath.gdma.last_command_timed_out() {
             return None;
         }
-        let mut queues = qp.datapath.queues.lock();
-        let (posted, oldest) = queues.positions().send;
+        let (posted, oldest) = qp.datapath.queues.with(|queues| queues.positions().send);
         if posted != oldest {
             let unmoved = seen.filter(|&(index, _)| index == oldest);
             let since = unmoved.map_or_else(Instant::now, |(_, since)| since);
-            if ms_since(since) >= STALL_MS && queues.pause(None) {
+            if ms_since(since) >= STALL_MS && qp.datapath.queues.with(|queues| queues.pause(None)) {
                 return Some(0);
             }
             self.oldest_send = Some((oldest, since));
@@ -163,7 +163,7 @@ impl GsiRecovery {
 
     fn log_restart(&self, qp: &LiveQp) {
         let (gdma, port) = (&qp.datapath.gdma, self.port);
-        let cause = qp.datapath.queues.lock().pause_cause();
+        let cause = qp.datapath.queues.with(|queues| queues.pause_cause());
         match cause {
             _ if !gdma.net_ratelimit() => {}
             Some(error) => dev_warn!(
@@ -201,7 +201,7 @@ impl GsiRecovery {
     fn restart(&mut self, qp: &mut LiveQp) -> Result {
         self.destroy_failed(qp)?;
         let (firmware, mut rings) = self.args.create()?;
-        let sq_psn = qp.datapath.queues.lock().move_to(&mut rings);
+        let sq_psn = qp.datapath.queues.with(|queues| queues.move_to(&mut rings));
         let handle = firmware.handle;
         firmware.entry.set_handler(qp.datapath.clone());
         qp.firmware = Some(firmware);
@@ -213,9 +213,10 @@ impl GsiRecovery {
             command.qp = handle;
             qp.send(&command)?;
         }
-        let mut queues = qp.datapath.queues.lock();
-        qp.datapath.refuses_sends.store(false, Relaxed);
-        queues.resume();
+        qp.datapath.queues.with(|queues| {
+            qp.datapath.refuses_sends.store(false, Relaxed);
+            queues.resume();
+        });
         Ok(())
     }
 }
@@ -224,10 +225,11 @@ impl GsiRecovery {
 ///
 /// The receives stay posted. So the consumer gets back no buffer that the device may write.
 fn fail_sends(qp: &QpDatapath) {
-    let mut queues = qp.queues.lock();
-    qp.refuses_sends.store(true, Relaxed);
-    queues.drop_sends();
-    qp.schedule_flush();
+    qp.queues.with(|queues| {
+        qp.refuses_sends.store(true, Relaxed);
+        queues.drop_sends();
+        qp.schedule_flush();
+    });
 }
 
 /// Posts sends to a GSI QP.
@@ -236,12 +238,25 @@ fn fail_sends(qp: &QpDatapath) {
 /// refused post also ends ib_cm's retransmissions, which an error completion does not.
 #[inline(never)]
 pub(super) fn post_send(qp: &QpDatapath, list: &mut Sends<'_>) -> Result {
-    let mut queues = qp.queues.lock();
-    let Sender::Datagram(queue) = queues.sender() else {
-        drop(queues);
-        return qp.post_send(list);
-    };
-    let result = list.try_for_each(queue, |queue, id, wr| {
+    let posted = qp.queues.with(|queues| {
+        let Sender::Datagram(queue) = queues.sender() else {
+            return None;
+        };
+        let result = post_checked(qp, queue, list);
+        if !queues.is_paused() {
+            queues.ring_send_doorbells();
+        }
+        Some(result)
+    });
+    posted.unwrap_or_else(|| qp.post_send(list))
+}
+
+fn post_checked(
+    qp: &QpDatapath,
+    queue: &mut DatagramQueue<KernelHost>,
+    list: &mut Sends<'_>,
+) -> Result {
+    list.try_for_each(queue, |queue, id, wr| {
         if qp.refuses_sends.load(Relaxed) {
             return Err(ENETDOWN);
         }
@@ -255,11 +270,7 @@ pub(super) fn post_send(qp: &QpDatapath, list: &mut Sends<'_>) -> Result {
             );
         }
         Err(EADDRNOTAVAIL)
-    });
-    if !queues.is_paused() {
-        queues.ring_send_doorbells();
-    }
-    result
+    })
 }
 
 /// Posts receives to a GSI QP.
@@ -269,17 +280,18 @@ pub(super) fn post_send(qp: &QpDatapath, list: &mut Sends<'_>) -> Result {
 /// it destroys the QP.
 #[inline(never)]
 pub(super) fn post_recv(qp: &QpDatapath, list: &mut Receives<'_>) -> Result {
-    let mut queues = qp.queues.lock();
-    let result = list.try_for_each(&mut *queues, |queues, id, list| {
-        match queues.post_receive(id, sges(list)) {
-            Err(PostError::Full) => Ok(()),
-            result => result.map_err(errno),
+    qp.queues.with(|queues| {
+        let result = list.try_for_each(queues, |queues, id, list| {
+            match queues.post_receive(id, sges(list)) {
+                Err(PostError::Full) => Ok(()),
+                result => result.map_err(errno),
+            }
+        });
+        if queues.has_failed() {
+            qp.schedule_flush();
+        } else if !queues.is_paused() {
+            queues.ring_receive_doorbell();
         }
-    });
-    if queues.has_failed() {
-        qp.schedule_flush();
-    } else if !queues.is_paused() {
-        queues.ring_receive_doorbell();
-    }
-    result
+        result
+    })
 }

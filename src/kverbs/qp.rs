@@ -132,7 +132,7 @@ impl KernelQp {
         let command = qp.firmware()?.modify_command(nic, current, request)?;
         if request.state == Some(State::Reset) {
             // A doorbell that came after the device's reset would point into an empty ring.
-            self.datapath.queues.lock().close();
+            self.datapath.queues.with(|queues| queues.close());
             qp.send(&command)?;
             qp.is_stopped = false;
             self.datapath.reset();
@@ -144,14 +144,15 @@ impl KernelQp {
         }
 
         let mtu = new.path_mtu.or_else(port_mtu);
-        let mut queues = self.datapath.queues.lock();
-        if new.state != State::Reset {
-            queues.start_receiving();
-        }
-        queues.set_qkey(new.qkey);
-        if let Some((psn, mtu)) = request.sq_psn.zip(mtu) {
-            queues.start_sending(Psn(psn), mtu.bytes());
-        }
+        self.datapath.queues.with(|queues| {
+            if new.state != State::Reset {
+                queues.start_receiving();
+            }
+            queues.set_qkey(new.qkey);
+            if let Some((psn, mtu)) = request.sq_psn.zip(mtu) {
+                queues.start_sending(Psn(psn), mtu.bytes());
+            }
+        });
         Ok(())
     }
 
@@ -192,9 +193,9 @@ impl Drop for KernelQp {
         };
         // After a reset the device writes no more CQEs for the QP, so all of them can be discarded.
         // That matters only while firmware can give the queue ids to another QP.
-        let is_reset = datapath.queues.lock().is_reset();
+        let is_reset = datapath.queues.with(|queues| queues.is_reset());
         if !is_reset {
-            datapath.queues.lock().close();
+            datapath.queues.with(|queues| queues.close());
             if !qp.kernel_qps.is_removing() {
                 // An error is logged. The destroy that follows decides whether the memory is freed.
                 let _ = qp.move_to(State::Reset);

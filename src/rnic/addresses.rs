@@ -2,14 +2,17 @@
 
 //! The adapter's IP addresses, and routes in the device's form.
 
-use compat::sync::{new_spinlock_irq, SpinLockIrq};
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
     sync::{new_mutex, Arc, Mutex},
 };
 use mana_hw::address::{IpAddress, Route};
-use rdma::{port::Gid, verbs::ah};
+use rdma::{
+    port::Gid,
+    sync::{new_irq_save_lock, IrqSaveLock},
+    verbs::ah,
+};
 
 pub(super) fn ip_address(gid: Gid) -> IpAddress {
     IpAddress {
@@ -42,44 +45,55 @@ pub(crate) struct Addresses {
     #[pin]
     changing: Mutex<()>,
     #[pin]
-    counts: SpinLockIrq<RBTree<[u8; 16], u32>>,
+    counts: IrqSaveLock<RBTree<[u8; 16], u32>>,
 }
 
 impl Addresses {
     pub(super) fn new() -> Result<Arc<Self>> {
         let addresses = pin_init!(Self {
             changing <- new_mutex!(()),
-            counts <- new_spinlock_irq!(RBTree::new()),
+            counts <- new_irq_save_lock!(RBTree::new()),
         });
         Arc::pin_init(addresses, GFP_KERNEL)
     }
 
     /// Returns whether the adapter has `address`. Works in any context.
     pub(crate) fn contains(&self, address: &[u8; 16]) -> bool {
-        self.counts.lock().get(address).is_some()
+        self.counts.with(|counts| counts.get(address).is_some())
     }
 
     /// Counts one more entry. For the first one, `configure` runs before it is counted.
     pub(super) fn add(&self, address: [u8; 16], configure: impl FnOnce() -> Result) -> Result {
         let _changing = self.changing.lock();
-        if let Some(count) = self.counts.lock().get_mut(&address) {
-            *count += 1;
+        if self
+            .counts
+            .with(|counts| counts.get_mut(&address).map(|count| *count += 1))
+            .is_some()
+        {
             return Ok(());
         }
         let node = RBTreeNode::new(address, 1, GFP_KERNEL)?;
         configure()?;
-        self.counts.lock().insert(node);
+        self.counts.with(|counts| counts.insert(node));
         Ok(())
     }
 
     /// Counts one entry fewer. For the last one, `configure` runs after it is gone.
     pub(super) fn remove(&self, address: [u8; 16], configure: impl FnOnce() -> Result) -> Result {
         let _changing = self.changing.lock();
-        if let Some(count @ 2..) = self.counts.lock().get_mut(&address) {
-            *count -= 1;
-            return Ok(());
+        let was_last = self.counts.with(|counts| match counts.get_mut(&address) {
+            Some(count @ 2..) => {
+                *count -= 1;
+                false
+            }
+            _ => {
+                counts.remove(&address);
+                true
+            }
+        });
+        if was_last {
+            configure()?;
         }
-        self.counts.lock().remove(&address);
-        configure()
+        Ok(())
     }
 }

@@ -2,7 +2,6 @@
 
 //! The lookup of a QP by its queue ids, for fatal events.
 
-use compat::sync::{new_spinlock_irq, SpinLockIrq};
 use gdma::eq::FatalHandler;
 use kernel::{
     prelude::*,
@@ -10,7 +9,10 @@ use kernel::{
     sync::Arc,
 };
 use mana_hw::id::{QueueGroup, QueueId};
-use rdma::event::QpEvents;
+use rdma::{
+    event::QpEvents,
+    sync::{new_irq_save_lock, IrqSaveLock},
+};
 
 /// Takes the fatal events of a kernel QP, which the driver must stop before it tells the consumer.
 pub(crate) trait FaultHandler: Send + Sync {
@@ -31,13 +33,13 @@ pub(crate) struct QpTable {
     /// An event names a QP's receive queue. Its send queues are listed, with `None`, only so that
     /// the driver notices if firmware gives their ids out twice.
     #[pin]
-    entries: SpinLockIrq<RBTree<QueueGroup, Option<Target>>>,
+    entries: IrqSaveLock<RBTree<QueueGroup, Option<Target>>>,
 }
 
 impl QpTable {
     pub(super) fn new() -> Result<Arc<Self>> {
         let table = pin_init!(Self {
-            entries <- new_spinlock_irq!(RBTree::new()),
+            entries <- new_irq_save_lock!(RBTree::new()),
         });
         Arc::pin_init(table, GFP_KERNEL)
     }
@@ -55,12 +57,14 @@ impl QpTable {
         };
         let send = RBTreeNode::new(groups[0], None, GFP_KERNEL)?;
         let receive = RBTreeNode::new(groups[1], Some(target), GFP_KERNEL)?;
-        let mut entries = self.entries.lock();
-        if groups.iter().any(|group| entries.get(group).is_some()) {
-            return Err(EEXIST);
-        }
-        entries.insert(send);
-        entries.insert(receive);
+        self.entries.with(|entries| {
+            if groups.iter().any(|group| entries.get(group).is_some()) {
+                return Err(EEXIST);
+            }
+            entries.insert(send);
+            entries.insert(receive);
+            Ok(())
+        })?;
         Ok(QpTableEntry {
             table: self.clone(),
             groups,
@@ -70,17 +74,17 @@ impl QpTable {
 
 impl FatalHandler for QpTable {
     fn qp_failed(&self, qp: QueueId) {
-        let events = match self.entries.lock().get_mut(&QueueGroup::of_receive(qp)) {
-            Some(Some(target)) if qp.is_valid() => {
-                if let Some(handler) = &target.handler {
-                    return handler.fault();
-                }
-                target.had_fatal_event = true;
-                target.events.clone()
+        let events = self.entries.with(|entries| {
+            let entry = entries.get_mut(&QueueGroup::of_receive(qp))?;
+            let target = entry.as_mut().filter(|_| qp.is_valid())?;
+            if let Some(handler) = &target.handler {
+                handler.fault();
+                return None;
             }
-            _ => return,
-        };
-        events.fatal();
+            target.had_fatal_event = true;
+            Some(target.events.clone())
+        });
+        events.inspect(QpEvents::fatal);
     }
 }
 
@@ -92,8 +96,9 @@ pub(crate) struct QpTableEntry {
 
 impl QpTableEntry {
     fn with_target<T>(&self, access: impl FnOnce(&mut Target) -> T) -> Option<T> {
-        let mut entries = self.table.entries.lock();
-        Some(access(entries.get_mut(&self.groups[1])?.as_mut()?))
+        self.table
+            .entries
+            .with(|entries| Some(access(entries.get_mut(&self.groups[1])?.as_mut()?)))
     }
 
     pub(super) fn had_fatal_event(&self) -> bool {
@@ -112,10 +117,11 @@ impl QpTableEntry {
 
 impl Drop for QpTableEntry {
     fn drop(&mut self) {
-        let mut entries = self.table.entries.lock();
-        let removed = self.groups.map(|group| entries.remove_node(&group));
+        let removed = self
+            .table
+            .entries
+            .with(|entries| self.groups.map(|group| entries.remove_node(&group)));
         // The entry may hold the last reference to its handler, whose drop sleeps.
-        drop(entries);
         drop(removed);
     }
 }

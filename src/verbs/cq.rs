@@ -128,8 +128,9 @@ impl cq::Operations<Mana> for Cq {
     }
 
     /// No source shows how to arm for solicited completions only. An event for any one is allowed.
-    fn req_notify(&self, _: Notify) -> Result<bool> {
-        Ok(self.as_kernel().ok_or(EINVAL)?.datapath.arm())
+    #[inline]
+    fn req_notify(&self, _: Notify, report_missed: bool) -> Result<bool> {
+        Ok(self.as_kernel().ok_or(EINVAL)?.datapath.arm(report_missed))
     }
 
     /// Moderation delays the arm doorbell, which user space rings by itself.

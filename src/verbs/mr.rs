@@ -69,8 +69,9 @@ impl mr::Operations<Mana> for Mr {
     }
 
     #[inline]
+    #[inline(always)]
     fn set_page(&self, index: u32, address: u64) -> Result {
-        self.store_page(index, address)
+        self.object.page_list().set(index, address)
     }
 
     fn keys(&self) -> Keys {

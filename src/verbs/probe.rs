@@ -98,16 +98,16 @@ fn probe_ethernet(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>) -> Result {
 }
 
 fn log_features(owner: &auxiliary::Device<Bound>, limits: &Limits, echo: Option<Echo>) {
-    // mana-rdma-selftest reads these two lines.
-    dev_info!(owner, "firmware features {:#x}\n", limits.features());
-    if let Some(echo) = echo {
-        let (code, activity) = (u8::from(echo.code), u8::from(echo.activity));
-        dev_info!(
+    // mana-rdma-selftest reads this line.
+    match echo.map(|echo| (u8::from(echo.code), u8::from(echo.activity))) {
+        Some((code, activity)) => dev_info!(
             owner,
-            "firmware replies: echo_type={} echo_activity={}\n",
+            "firmware features {:#x}, echo_type={} echo_activity={}\n",
+            limits.features(),
             code,
             activity
-        );
+        ),
+        None => dev_info!(owner, "firmware features {:#x}\n", limits.features()),
     }
     if !limits.has_kernel_rc() {
         dev_info!(

@@ -3,7 +3,7 @@
 
 import pytest
 
-from lab import measurements
+from lab import measurements, scoreboard
 from lab.consumers import measure
 from support.vms import COUNTING
 
@@ -37,6 +37,19 @@ def test_moderation_holds_a_completion_no_longer_than_its_period(boot):
         held = measure(vm, f"rc_moderation_delay={period}")
         # It takes about 1 us to reach the handler, unless the scheduler's tick gets in the way.
         assert held["longest_ns"] < 1000 * period + 30_000
+
+
+def test_a_poll_keeps_interrupts_off_for_a_bounded_time(boot):
+    vm = counting_vm(boot)
+    stretches = measurements.interrupts_off(vm, vm.model("settings")["max_qp_wr"])
+    assert 0 < max(stretches.values()) <= scoreboard.MAX_INTERRUPTS_OFF
+
+
+@pytest.mark.stress
+def test_doorbells_and_interrupts_of_an_nvme_read(boot):
+    figures = measurements.nvme(boot("rust", fresh=True, **COUNTING)[0])
+    assert figures["nvme_q1_doorbells"] < 12.1
+    assert figures["nvme_q1_interrupts"] <= 2.2
 
 
 @pytest.mark.stress

@@ -206,6 +206,25 @@ impl CqeSnapshot {
     }
 }
 
+/// Returns the trailer at the consumer index, and how many laps its owner bits are ahead of that.
+#[inline(always)]
+fn next_trailer(memory: &impl Memory) -> (u32, u32) {
+    let ([word], lap) = memory.read_bookmark::<{ TRAILER as usize / 8 }, 1>();
+    let trailer = (word >> 32) as u32;
+    (trailer, (trailer >> OWNER_SHIFT).wrapping_sub(lap) % LAPS)
+}
+
+/// A view of a CQ's ring that tells whether the ring is empty. It needs no lock.
+pub struct RingWatch<M>(M);
+
+impl<M: Memory> RingWatch<M> {
+    /// Returns whether the device has written nothing at the consumer index.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        next_trailer(&self.0).1 == LAPS - 1
+    }
+}
+
 /// The consumer side of a CQ's ring.
 ///
 /// Indices are free-running: they do not wrap at the end of the ring. They start at the second lap,
@@ -215,7 +234,8 @@ pub struct CompletionRing<M> {
     id: CqId,
     /// log2 of the number of entries.
     order: u32,
-    /// The consumer index: the next CQE to read.
+    /// The consumer index: the next CQE to read. The memory's bookmark follows it, with the lap as
+    /// its tag.
     head: u32,
     /// The index that the driver last wrote to the CQ's doorbell.
     doorbell_index: u32,
@@ -226,6 +246,7 @@ impl<M: Memory> CompletionRing<M> {
     /// Creates an empty ring. `memory` must be zeroed, and must hold at least one CQE.
     pub fn new(memory: M, id: CqId) -> Self {
         let entries = memory.size() / CQE_SIZE;
+        memory.set_bookmark(0, 1);
         Self {
             memory,
             id,
@@ -240,6 +261,22 @@ impl<M: Memory> CompletionRing<M> {
     #[inline]
     pub fn entries(&self) -> u32 {
         1u32.wrapping_shl(self.order)
+    }
+
+    /// Returns a view of the same ring.
+    pub fn watch(&self) -> RingWatch<M>
+    where
+        M: Clone,
+    {
+        RingWatch(self.memory.clone())
+    }
+
+    #[inline(always)]
+    fn move_head(&mut self, distance: u32) {
+        self.head = self.head.wrapping_add(distance);
+        let lap = self.head.wrapping_shr(self.order) % LAPS;
+        self.memory
+            .set_bookmark(self.head.wrapping_mul(CQE_SIZE), lap);
     }
 
     /// Returns how many CQEs have been consumed, modulo 2^32.
@@ -263,7 +300,8 @@ impl<M: Memory> CompletionRing<M> {
         let producer =
             CqeSnapshot::find(self.entries(), |offset| self.memory.read(offset)).producer;
         let unread = producer.wrapping_sub(self.head) & (self.entries() * LAPS - 1);
-        (self.head, self.overrun) = (self.head.wrapping_add(unread), false);
+        self.move_head(unread);
+        self.overrun = false;
         self.update_consumer_index(doorbells);
     }
 
@@ -274,39 +312,31 @@ impl<M: Memory> CompletionRing<M> {
         })
     }
 
-    /// Returns the trailer at `index`, and how many laps its owner bits are ahead of `index`.
-    #[inline(always)]
-    fn trailer(&self, index: u32) -> (u32, u32) {
-        let [word] = self.memory.read(index.wrapping_mul(CQE_SIZE) | TRAILER);
-        let trailer = (word >> 32) as u32;
-        let lap = index.wrapping_shr(self.order);
-        (trailer, (trailer >> OWNER_SHIFT).wrapping_sub(lap) % LAPS)
-    }
-
     fn is_produced(&self, index: u32) -> bool {
-        self.trailer(index).1 == 0
+        let [word] = self.memory.read(index.wrapping_mul(CQE_SIZE) | TRAILER);
+        (word >> (32 + OWNER_SHIFT)) as u32 == index.wrapping_shr(self.order) % LAPS
     }
 
     /// Returns the next CQE without consuming it. [`Self::advance`] consumes it.
     #[inline(always)]
     pub fn peek(&mut self) -> Option<Cqe> {
-        let (trailer, ahead) = self.trailer(self.head);
+        let (trailer, ahead) = next_trailer(&self.memory);
+        if ahead == LAPS - 1 {
+            return None;
+        }
         if ahead != 0 || self.overrun {
-            self.overrun |= ahead != LAPS - 1;
+            self.overrun = true;
             return None;
         }
         self.memory.read_barrier();
-        let [first, second, third, _] = self.memory.read(self.head.wrapping_mul(CQE_SIZE));
-        Some(Cqe {
-            words: [first, second, third],
-            trailer,
-        })
+        let (words, _) = self.memory.read_bookmark::<0, 3>();
+        Some(Cqe { words, trailer })
     }
 
     /// Consumes the CQE that [`Self::peek`] returned.
     #[inline(always)]
     pub fn advance(&mut self) {
-        self.head = self.head.wrapping_add(1);
+        self.move_head(1);
     }
 
     /// Returns how far the consumer index is past the index in the last doorbell.
@@ -317,9 +347,11 @@ impl<M: Memory> CompletionRing<M> {
         self.head.wrapping_sub(self.doorbell_index) as i32
     }
 
+    #[inline]
     fn ring_doorbell(&mut self, doorbells: &impl Doorbells, index: u32, arm: bool) {
         self.doorbell_index = index;
-        let position = index & (self.entries() * LAPS - 1) | (u32::from(arm) << ARM_SHIFT);
+        let position =
+            index & LAPS.wrapping_shl(self.order).wrapping_sub(1) | (u32::from(arm) << ARM_SHIFT);
         doorbells.ring(Register::Completion, self.id.0, 0, position);
     }
 
@@ -338,6 +370,7 @@ impl<M: Memory> CompletionRing<M> {
     }
 
     /// Arms the CQ. The device raises a completion event for the next CQE that has not caused one.
+    #[inline]
     pub fn arm(&mut self, doorbells: &impl Doorbells) {
         // The device ignores a doorbell that repeats the previous index. If the CQE at that index
         // has not been written yet, the previous arm is still in effect.
@@ -365,7 +398,7 @@ impl<M: Memory> CompletionRing<M> {
                 self.memory.write(to.wrapping_mul(CQE_SIZE), entry);
             }
         }
-        self.head = self.head.wrapping_add(gap);
+        self.move_head(gap);
         self.update_consumer_index(doorbells);
     }
 }

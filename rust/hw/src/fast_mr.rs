@@ -11,11 +11,11 @@ const DESCRIPTOR_SIZE: u32 = 64;
 /// The most pages in a fast-registration MR. The list and the descriptor then fill one device page.
 pub const MAX_PAGES: u32 = (PAGE_SIZE - DESCRIPTOR_SIZE) / 8;
 
-/// Stores the bus address of page `index` in the page list. `index` must be below [`MAX_PAGES`].
+/// Returns the page list's entry for the page at a bus address.
 #[inline]
-pub fn set_page(buffer: &impl Memory, index: u32, address: u64) {
+pub fn entry(address: u64) -> u64 {
     const PRESENT: u64 = 1;
-    buffer.write(index.wrapping_mul(8), [address | PRESENT]);
+    address | PRESENT
 }
 
 /// The parameters of one fast registration, which go in the descriptor.

@@ -88,6 +88,12 @@ impl QueueGroup {
         [Self::of_send(send), Self::of_receive(receive)]
     }
 
+    /// Returns a number that counts up with the ids. A send and a receive group may share it.
+    #[inline]
+    pub fn number(self) -> u32 {
+        self.0 >> 2
+    }
+
     /// Returns the group of the queue that a CQE's last 32-bit word names.
     #[inline]
     pub(crate) fn from_completion(word: u32) -> Self {

@@ -52,6 +52,7 @@ impl Moderation {
     }
 
     /// Returns how many microseconds to delay this arm, or `None` to ring the doorbell now.
+    #[inline]
     pub fn hold(&mut self) -> Option<u16> {
         if self.period_us == 0 {
             return None;

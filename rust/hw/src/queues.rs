@@ -106,6 +106,10 @@ pub trait Sink<F: Fifo> {
     /// Returns whether one more completion fits.
     fn has_room(&self) -> bool;
 
+    /// Counts work that need not end in a completion: a CQE, or an unsignalled request. Returns
+    /// `false` if the poll must pause instead, as it does for lack of room.
+    fn step(&mut self) -> bool;
+
     /// Adds a completion. The caller has checked that it fits.
     fn push(&mut self, id: F::Id<'_>, completion: Completion);
 }
@@ -139,17 +143,33 @@ pub enum Sender<'a, H: Host> {
     Closed,
 }
 
+/// An explicit tag is cheaper for each post to test than a niche.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
 enum State {
-    Reset,
     Receiving,
     Sending,
     /// A GSI QP waits for a new firmware QP. It takes requests, and rings no doorbell.
     Paused(Option<VendorError>),
+    Reset,
     /// A move to RESET is under way, or firmware has refused it.
     Closing,
     /// The device has stopped the QP, and the driver flushes its work requests.
     Failed,
+}
+
+/// Why [`WorkQueues::poll`] has returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Polled {
+    /// The ring has no more CQEs.
+    Empty,
+    /// The next CQE is another QP's.
+    OtherQp,
+    /// The sink has no room or no step left.
+    Paused,
+    /// It has consumed an error CQE. A GSI QP is then paused, and any other QP has failed. Both
+    /// sides need [`WorkQueues::flush`].
+    Error,
 }
 
 /// How far a CQE was processed.
@@ -283,13 +303,17 @@ impl<H: Host> WorkQueues<H> {
     /// Returns where to post sends. [`Self::ring_send_doorbells`] must follow the last one.
     #[inline(always)]
     pub fn sender(&mut self) -> Sender<'_, H> {
-        match (self.state, &mut self.send) {
-            (State::Sending, SendQueue::Datagram(queue)) => Sender::Datagram(queue),
-            (State::Sending, SendQueue::Connected(queue)) => Sender::Connected(queue),
-            (State::Paused(_), SendQueue::Datagram(queue)) => Sender::Datagram(queue),
-            (State::Failed, SendQueue::Datagram(queue)) => Sender::Flushing(&mut queue.shadow),
-            (State::Failed, SendQueue::Connected(queue)) => Sender::Flushing(&mut queue.shadow),
-            _ => Sender::Closed,
+        match &mut self.send {
+            SendQueue::Connected(queue) => match self.state {
+                State::Sending => Sender::Connected(queue),
+                State::Failed => Sender::Flushing(&mut queue.shadow),
+                _ => Sender::Closed,
+            },
+            SendQueue::Datagram(queue) => match self.state {
+                State::Sending | State::Paused(_) => Sender::Datagram(queue),
+                State::Failed => Sender::Flushing(&mut queue.shadow),
+                _ => Sender::Closed,
+            },
         }
     }
 
@@ -313,12 +337,15 @@ impl<H: Host> WorkQueues<H> {
         id: NewId<'r, H>,
         sges: impl Sges,
     ) -> Result<(), PostError> {
-        match self.state {
-            State::Receiving | State::Sending | State::Paused(_) => {
-                self.receive.post(&self.doorbells, id, sges)
-            }
-            State::Failed => self.receive.shadow.post_flushed(id, Opcode::Receive),
-            State::Reset | State::Closing => Err(PostError::Invalid),
+        if matches!(
+            self.state,
+            State::Receiving | State::Sending | State::Paused(_)
+        ) {
+            self.receive.post(&self.doorbells, id, sges)
+        } else if self.has_failed() {
+            self.receive.shadow.post_flushed(id, Opcode::Receive)
+        } else {
+            Err(PostError::Invalid)
         }
     }
 
@@ -330,50 +357,45 @@ impl<H: Host> WorkQueues<H> {
 
     /// Turns CQEs into work completions, starting with `first`, the next CQE of `ring`.
     ///
-    /// It stops at another QP's CQE, when `sink` is full, or when `budget` CQEs are used up. A CQE
-    /// that matches no outstanding request is dropped.
-    ///
-    /// Returns whether it met an error CQE. A GSI QP is then paused, and any other QP has failed.
-    /// Both sides then need [`Self::flush`].
+    /// `sink` must have room. A CQE that matches no outstanding request is dropped.
     #[inline(always)]
     pub fn poll(
         &mut self,
         ring: &mut CompletionRing<H::Memory>,
         first: Cqe,
         sides: Sides,
-        budget: &mut u32,
         sink: &mut impl Sink<H::Fifo>,
-    ) -> bool {
+    ) -> Polled {
         let mut cqe = first;
         loop {
-            *budget = budget.wrapping_sub(1);
-            if cqe.kind() == cqe_type::ERROR {
-                ring.advance();
-                self.record_error(cqe);
-                return true;
-            }
             // A CQE can complete more requests than there is room for. It then stays in the
             // ring, and the next poll reads it again.
             match self.complete(&cqe, sides, sink) {
-                Used::Partly => return false,
+                Used::Partly => return Polled::Paused,
                 Used::Fully => ring.advance(),
                 Used::ForError => {
                     ring.advance();
-                    return true;
+                    return Polled::Error;
                 }
             }
-            if *budget == 0 || !sink.has_room() {
-                return false;
+            if !sink.has_room() {
+                return Polled::Paused;
             }
             match ring.peek() {
-                Some(next) if self.groups.iter().any(|&ours| ours == next.group()) => cqe = next,
-                _ => return false,
+                None => return Polled::Empty,
+                Some(_) if !sink.step() => return Polled::Paused,
+                Some(next) if self.groups.contains(&next.group()) => cqe = next,
+                Some(_) => return Polled::OtherQp,
             }
         }
     }
 
     #[inline(always)]
     fn complete(&mut self, cqe: &Cqe, sides: Sides, sink: &mut impl Sink<H::Fifo>) -> Used {
+        if cqe.kind() == cqe_type::ERROR {
+            self.record_error(*cqe);
+            return Used::ForError;
+        }
         match &mut self.send {
             SendQueue::Datagram(queue) if cqe.is_from_send_queue() => {
                 if sides.send && cqe.kind() == cqe_type::DATAGRAM {
@@ -392,7 +414,7 @@ impl<H: Host> WorkQueues<H> {
                     return Used::Partly;
                 }
                 if self.state == State::Sending {
-                    queue.arm(&self.doorbells);
+                    queue.rearm(&self.doorbells);
                 }
             }
             SendQueue::Connected(queue) if sides.send && cqe.kind() == cqe_type::MEMORY_MANAGED => {

@@ -24,6 +24,14 @@ pub trait Memory {
     /// Reads the words at `offset`.
     fn read<const N: usize>(&self, offset: u32) -> [u64; N];
 
+    /// Moves the bookmark to `offset`, a multiple of 64, and gives it a `tag` below 64.
+    ///
+    /// Clones share the bookmark. It spares the reader of a ring the arithmetic of an offset.
+    fn set_bookmark(&self, offset: u32, tag: u32);
+
+    /// Reads `N` words from word `FIRST` of the bookmark's 64 bytes. Also returns the tag.
+    fn read_bookmark<const FIRST: usize, const N: usize>(&self) -> ([u64; N], u32);
+
     /// Orders earlier reads before later reads, as `dma_rmb()` does.
     fn read_barrier(&self);
 }
@@ -100,17 +108,19 @@ impl<M> WorkRing<M> {
         core::mem::swap(self, new);
     }
 
-    /// Rings the doorbell if WQEs were written since the last doorbell.
+    /// Rings the doorbell if WQEs were written since the last doorbell. Returns whether it did.
     #[inline]
     pub(crate) fn ring_doorbell(
         &mut self,
         doorbells: &impl Doorbells,
         register: Register,
         count: u8,
-    ) {
-        if self.doorbell_head != self.head {
+    ) -> bool {
+        let has_news = self.doorbell_head != self.head;
+        if has_news {
             self.doorbell_head = self.head;
             doorbells.ring(register, self.id.0, count, self.head);
         }
+        has_news
     }
 }

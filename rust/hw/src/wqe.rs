@@ -101,10 +101,58 @@ pub fn extended_size(sges: u32) -> u32 {
     (EXTENDED_SGES_AT + SGE_SIZE * sges.max(1)).next_power_of_two()
 }
 
-/// Returns the number of SGEs in the WQE for `sges`. The caller has checked the list's length.
-#[inline(always)]
-fn count(sges: &impl Sges) -> u32 {
-    (sges.len() as u32).max(1)
+/// A list of SGEs as a WQE has it: with at least one. Most lists have no more than that.
+#[derive(Clone)]
+pub(crate) struct SgeList<T> {
+    first: Sge,
+    rest: T,
+    count: u32,
+}
+
+impl<T: Sges> SgeList<T> {
+    /// The caller has checked the list's length.
+    #[inline(always)]
+    pub(crate) fn new(mut sges: T) -> Self {
+        let count = sges.len() as u32;
+        let (first, count) = sges
+            .next()
+            .map_or((Sge::NOTHING, 1), |first| (first, count));
+        Self {
+            first,
+            rest: sges,
+            count,
+        }
+    }
+
+    /// Returns the sum of the lengths.
+    #[inline(always)]
+    pub(crate) fn length(&self) -> u64 {
+        let add = |sum: u64, sge: Sge| sum.wrapping_add(sge.length.into());
+        self.rest.clone().fold(self.first.length.into(), add)
+    }
+}
+
+/// What all extended WQEs of one queue share.
+#[derive(Clone, Copy)]
+pub(crate) struct Extended {
+    size: u32,
+    /// The header of a WQE whose SGEs are all padding.
+    header: u64,
+}
+
+impl Extended {
+    /// The form of WQEs of `size` bytes, with `mtu` in bytes.
+    #[inline]
+    pub(crate) fn new(size: u32, mtu: u32) -> Self {
+        const GENERATION_1: u32 = 1 << 5;
+
+        let room = (size - EXTENDED_SGES_AT) / SGE_SIZE;
+        let second = room | header::EXTENDED_OOB | (mtu << header::MTU_SHIFT);
+        Self {
+            size,
+            header: join(room | GENERATION_1, second),
+        }
+    }
 }
 
 #[inline(always)]
@@ -115,24 +163,22 @@ fn align(offset: u32) -> u32 {
 impl<M: Memory> WorkRing<M> {
     /// Writes `sges` at `offset`, and returns the offset after the last one.
     #[inline(always)]
-    fn put_sges(&self, mut offset: u32, mut sges: impl Sges) -> u32 {
-        let mut sge = sges.next().unwrap_or(Sge::NOTHING);
-        loop {
+    fn put_sges(&self, mut offset: u32, sges: impl Sges) -> u32 {
+        for sge in sges {
             self.memory.write(offset, sge.words());
             offset = offset.wrapping_add(SGE_SIZE);
-            match sges.next() {
-                Some(next) => sge = next,
-                None => return offset,
-            }
         }
+        offset
     }
 
     #[inline(always)]
-    pub(crate) fn put_receive(&mut self, flags: u32, oob: [u32; 2], sges: impl Sges) {
+    pub(crate) fn put_receive(&mut self, flags: u32, oob: [u32; 2], sges: SgeList<impl Sges>) {
         let at = self.head;
-        let header = join(0, count(&sges) | header::SMALL_OOB | flags);
-        self.memory.write(at, [header, join(oob[0], oob[1])]);
-        self.head = align(self.put_sges(at.wrapping_add(RECEIVE_SGES_AT), sges));
+        let header = join(0, sges.count | header::SMALL_OOB | flags);
+        let [address, buffer] = sges.first.words();
+        self.memory
+            .write(at, [header, join(oob[0], oob[1]), address, buffer]);
+        self.head = align(self.put_sges(at.wrapping_add(UNIT), sges.rest));
     }
 
     #[inline(always)]
@@ -141,31 +187,46 @@ impl<M: Memory> WorkRing<M> {
         flags: u32,
         oob: [u32; 3],
         address_vector: Sge,
-        sges: impl Sges,
+        sges: SgeList<impl Sges>,
     ) {
         let at = self.head;
-        let total = count(&sges).wrapping_add(1);
+        let total = sges.count.wrapping_add(1);
         let header = join(0, total | header::LARGE_OOB | header::OOB_IN_SGL | flags);
         let words = [header, join(oob[0], oob[1]), oob[2].into(), 0];
         self.memory.write(at, words);
-        let at = at.wrapping_add(DATAGRAM_SGES_AT);
-        self.memory.write(at, address_vector.words());
-        self.head = align(self.put_sges(at.wrapping_add(SGE_SIZE), sges));
+        let ([a, b], [c, d]) = (address_vector.words(), sges.first.words());
+        self.memory
+            .write(at.wrapping_add(DATAGRAM_SGES_AT), [a, b, c, d]);
+        self.head = align(self.put_sges(at.wrapping_add(2 * UNIT), sges.rest));
     }
 
-    /// Writes an extended WQE of `size` bytes. The caller has checked that `sges` fit in it.
+    /// Writes an extended WQE. The caller has checked that `sges` fit in it.
     #[inline(always)]
-    pub(crate) fn put_extended(&mut self, size: u32, flags: u32, oob: [u32; 8], sges: impl Sges) {
-        const GENERATION_1: u32 = 1 << 5;
-
+    pub(crate) fn put_extended(
+        &mut self,
+        form: Extended,
+        flags: u32,
+        oob: [u32; 8],
+        sges: SgeList<impl Sges>,
+    ) {
         let at = self.head;
-        let room = size.wrapping_sub(EXTENDED_SGES_AT) / SGE_SIZE;
-        let padding = room.wrapping_sub(count(&sges));
-        let header = join(padding | GENERATION_1, room | header::EXTENDED_OOB | flags);
+        let header = form.header.wrapping_sub(sges.count.into()) | join(0, flags);
         let pair = |index: usize| join(oob[index], oob[index + 1]);
-        self.memory.write(at, [header, pair(0), pair(2), pair(4)]);
-        self.memory.write(at.wrapping_add(UNIT), [pair(6), 0]);
-        self.put_sges(at.wrapping_add(EXTENDED_SGES_AT), sges);
-        self.head = at.wrapping_add(size);
+        let [address, buffer] = sges.first.words();
+        self.memory.write(
+            at,
+            [
+                header,
+                pair(0),
+                pair(2),
+                pair(4),
+                pair(6),
+                0,
+                address,
+                buffer,
+            ],
+        );
+        self.put_sges(at.wrapping_add(2 * UNIT), sges.rest);
+        self.head = at.wrapping_add(form.size);
     }
 }

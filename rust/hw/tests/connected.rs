@@ -91,6 +91,7 @@ impl Device {
             assert_eq!(error, PostError::Full);
             return false;
         }
+        rig.work.ring_send_doorbells();
         let (counter, step) = match managed {
             true => (&mut self.next_fsn, 1),
             false => (&mut self.next_psn, length.div_ceil(MTU).max(1)),

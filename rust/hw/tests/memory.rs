@@ -81,7 +81,7 @@ const MAPPING: Mapping = Mapping {
 fn the_descriptor_follows_the_pages_at_the_next_64_bytes() {
     for pages in 1..=fast_mr::MAX_PAGES {
         let buffer = Ram::new(4096);
-        (0..pages).for_each(|page| fast_mr::set_page(&buffer, page, u64::from(page) << 16));
+        (0..pages).for_each(|page| buffer.write(page * 8, [fast_mr::entry(u64::from(page) << 16)]));
         let length = Mapping { pages, ..MAPPING }
             .write_descriptor(&buffer)
             .unwrap();

@@ -10,7 +10,7 @@
 //! - The completion goes to the CQ of the request's work queue.
 //! - The QP has been neither reset nor destroyed since the post.
 
-use crate::bindings;
+use crate::{bindings, sync::Once};
 use core::marker::PhantomData;
 use kernel::{
     prelude::*,
@@ -154,7 +154,7 @@ impl WrId<'_> {
     /// Returns the `wr_id` and the QP, if the request may complete on `cq`.
     #[inline(always)]
     pub(super) fn for_cq(self, cq: *mut bindings::ib_cq) -> Option<(u64, *mut bindings::ib_qp)> {
-        (self.link.cq.load(Relaxed) == cq.addr()).then_some((self.id, self.link.qp))
+        (self.link.cq.read_once() == cq.addr()).then_some((self.id, self.link.qp))
     }
 }
 

@@ -9,10 +9,11 @@ use super::outstanding::{NewWrId, QueueTag};
 use crate::{
     bindings,
     object::Object,
+    sync::Once,
     verbs::{access::Access, mr::MrData},
 };
 use core::{marker::PhantomData, slice};
-use kernel::{prelude::*, sync::atomic::Relaxed};
+use kernel::prelude::*;
 
 /// A scatter/gather element.
 pub type Sge = bindings::ib_sge;
@@ -87,25 +88,52 @@ impl Receives<'_> {
         queue: &mut Q,
         mut post: impl for<'r> FnMut(&'r mut Q, NewWrId<'r>, &'r [Sge]) -> Result,
     ) -> Result {
-        while !self.next.is_null() {
-            let wr = self.next;
-            // SAFETY: By the type invariant `wr` is a well-formed receive, which has all these
-            // fields set. The id is the first 64 bits of its union.
-            let (id, sges, next) = unsafe {
-                let id = (&raw const (*wr).__bindgen_anon_1).cast::<u64>().read();
-                (
-                    id,
-                    sges(&raw const (*wr).sg_list, (*wr).num_sge)?,
-                    (*wr).next,
-                )
-            };
-            let mut is_outstanding = false;
-            let id = NewWrId::new(id, self.queue, &mut is_outstanding);
-            let result = post(queue, id, sges);
-            outcome(is_outstanding, result)?;
-            // INVARIANT: The rest of a well-formed list is well formed.
-            self.next = next;
+        self.post_first(queue, &mut post)?;
+        if self.next.is_null() {
+            return Ok(());
         }
+        self.post_rest(queue, post)
+    }
+
+    /// Most lists have one request, and should not pay for setting a loop up.
+    #[inline(never)]
+    fn post_rest<Q>(
+        &mut self,
+        queue: &mut Q,
+        mut post: impl for<'r> FnMut(&'r mut Q, NewWrId<'r>, &'r [Sge]) -> Result,
+    ) -> Result {
+        while !self.next.is_null() {
+            self.post_first(queue, &mut post)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post_first<Q>(
+        &mut self,
+        queue: &mut Q,
+        post: &mut impl for<'r> FnMut(&'r mut Q, NewWrId<'r>, &'r [Sge]) -> Result,
+    ) -> Result {
+        let wr = self.next;
+        if wr.is_null() {
+            return Ok(());
+        }
+        // SAFETY: By the type invariant `wr` is a well-formed receive, which has all these fields
+        // set. The id is the first 64 bits of its union.
+        let (id, sges, next) = unsafe {
+            let id = (&raw const (*wr).__bindgen_anon_1).cast::<u64>().read();
+            (
+                id,
+                sges(&raw const (*wr).sg_list, (*wr).num_sge)?,
+                (*wr).next,
+            )
+        };
+        let mut is_outstanding = false;
+        let id = NewWrId::new(id, self.queue, &mut is_outstanding);
+        let result = post(queue, id, sges);
+        outcome(is_outstanding, result)?;
+        // INVARIANT: The rest of a well-formed list is well formed.
+        self.next = next;
         Ok(())
     }
 }
@@ -396,7 +424,7 @@ impl<'a, Mr, Ah> SendWr<'a, Mr, Ah> {
             mr: &data.provider,
             key,
             access: Access(access as u32),
-            pages: data.pages.load(Relaxed),
+            pages: data.pages.read_once(),
             page_size,
             iova,
             length,

@@ -4,10 +4,7 @@
 
 #![forbid(unsafe_code)]
 
-use compat::{
-    code::EOPNOTSUPP,
-    sync::{new_spinlock_irq, SpinLockIrq},
-};
+use compat::code::EOPNOTSUPP;
 use core::mem;
 use kernel::{
     auxiliary,
@@ -29,6 +26,7 @@ use rdma::{
     event::CqEvents,
     netdev::NetDevice,
     port::Protocol,
+    sync::{new_irq_save_lock, IrqSaveLock},
     timer::{Timer, TimerHandler},
     uverbs::udata::{Udata, User},
     verbs::{
@@ -146,7 +144,7 @@ impl mr::Operations<Example> for Mr {
     }
 }
 
-type SharedQueue = Arc<SpinLockIrq<Outstanding<()>>>;
+type SharedQueue = Arc<IrqSaveLock<Outstanding<()>>>;
 
 struct CqState {
     /// The work queues that complete on the CQ.
@@ -157,7 +155,7 @@ struct CqState {
 #[pin_data]
 struct CqInner {
     #[pin]
-    state: SpinLockIrq<CqState>,
+    state: IrqSaveLock<CqState>,
     events: CqEvents,
 }
 
@@ -184,7 +182,7 @@ impl cq::Operations<Example> for Cq {
         }
         let queues = KVec::with_capacity(2, GFP_KERNEL)?;
         let inner = pin_init!(CqInner {
-            state <- new_spinlock_irq!(CqState { queues, armed: false }),
+            state <- new_irq_save_lock!(CqState { queues, armed: false }),
             events: attr.events,
         });
         Arc::pin_init(Timer::new(inner), GFP_KERNEL).map(Self)
@@ -195,24 +193,25 @@ impl cq::Operations<Example> for Cq {
     }
 
     fn poll(&self, out: &mut Completions<'_>) -> Result {
-        for queue in &self.0.state.lock().queues {
-            let mut queue = queue.lock();
+        let mut flush = |queue: &mut Outstanding<()>| {
             while out.room() != 0 {
                 let Some(id) = queue.pop() else { break };
                 if let Some(mut wc) = out.push(id, Opcode::Send, 0) {
                     wc.fail(Status::Flushed, 0);
                 }
             }
-        }
+        };
+        self.0
+            .state
+            .with(|state| state.queues.iter().for_each(|queue| queue.with(&mut flush)));
         Ok(())
     }
 
-    fn req_notify(&self, _: Notify) -> Result<bool> {
-        let mut state = self.0.state.lock();
-        state.armed = true;
-        Ok(state.queues.iter().any(|queue| {
-            let queue = queue.lock();
-            queue.head() != queue.tail()
+    fn req_notify(&self, _: Notify, _report_missed: bool) -> Result<bool> {
+        let has_work = |queue: &SharedQueue| queue.with(|queue| queue.head() != queue.tail());
+        Ok(self.0.state.with(|state| {
+            state.armed = true;
+            state.queues.iter().any(has_work)
         }))
     }
 }
@@ -227,14 +226,16 @@ impl WorkQueue {
     fn new(permit: QueuePermit, cq: Option<&Cq>) -> Result<Self> {
         let cq = cq.ok_or(EINVAL)?.clone();
         let queue = Outstanding::new(permit, MAX_WR)?;
-        let queue = Arc::pin_init(new_spinlock_irq!(queue), GFP_KERNEL)?;
-        let added = cq.0.state.lock().queues.push_within_capacity(queue.clone());
+        let queue = Arc::pin_init(new_irq_save_lock!(queue), GFP_KERNEL)?;
+        let added =
+            cq.0.state
+                .with(|state| state.queues.push_within_capacity(queue.clone()));
         added.map(|()| Self { queue, cq }).or(Err(ENOMEM))
     }
 
     fn post(&self, list: impl FnOnce(&mut Outstanding<()>) -> Result) -> Result {
-        let result = list(&mut self.queue.lock());
-        if mem::take(&mut self.cq.0.state.lock().armed) {
+        let result = self.queue.with(list);
+        if self.cq.0.state.with(|state| mem::take(&mut state.armed)) {
             self.cq.0.start(Delta::ZERO);
         }
         result
@@ -247,10 +248,11 @@ fn push<'r>(queue: &'r mut Outstanding<()>, id: NewWrId<'r>) -> Result {
 
 impl Drop for WorkQueue {
     fn drop(&mut self) {
-        let mut state = self.cq.0.state.lock();
-        state
-            .queues
-            .retain(|queue| !Arc::ptr_eq(queue, &self.queue));
+        let is_other = |queue: &SharedQueue| !Arc::ptr_eq(queue, &self.queue);
+        self.cq
+            .0
+            .state
+            .with(|state| state.queues.retain(|queue| is_other(queue)));
     }
 }
 
@@ -296,8 +298,8 @@ impl qp::Operations<Example> for Qp {
             return Err(EINVAL);
         }
         if request.state == Some(State::Reset) {
-            self.send.queue.lock().clear();
-            self.receive.queue.lock().clear();
+            self.send.queue.with(Outstanding::clear);
+            self.receive.queue.with(Outstanding::clear);
         }
         attributes.apply(request);
         Ok(())

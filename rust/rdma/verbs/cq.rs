@@ -60,12 +60,13 @@ pub trait Operations<P: Provider>: Send + Sync + Sized {
 
     /// Requests one completion event. It must not sleep.
     ///
-    /// Returns whether the CQ may hold completions already.
+    /// With `report_missed`, it returns whether the CQ may hold completions already. The consumer
+    /// must poll again if so.
     ///
     /// # Errors
     ///
     /// An error goes to the consumer.
-    fn req_notify(&self, notify: Notify) -> Result<bool>;
+    fn req_notify(&self, notify: Notify, report_missed: bool) -> Result<bool>;
 
     /// Delays each event until there are `count` completions, or for at most `period_us`.
     ///
@@ -216,7 +217,7 @@ unsafe extern "C" fn req_notify_cq<P: Provider>(
     let cq = unsafe { Cq::<P>::data(raw) };
     // SAFETY: A consumer arms a CQ only when it is ready for the event.
     unsafe { cq.gate.allow_completions() };
-    from_result(|| Ok((cq.provider.req_notify(notify)? && report_missed).into()))
+    from_result(|| Ok((cq.provider.req_notify(notify, report_missed)? && report_missed).into()))
 }
 
 /// # Safety

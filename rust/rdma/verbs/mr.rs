@@ -6,6 +6,7 @@ use crate::{
     bindings,
     device::{Device, Provider},
     object::{errno, no_udata, pointer, Object},
+    sync::Once,
     uverbs::udata,
     verbs::{access::Access, dm::Dm, pd},
 };
@@ -13,7 +14,7 @@ use compat::code::EOPNOTSUPP;
 use kernel::{
     error::{from_result, VTABLE_DEFAULT_ERROR},
     prelude::*,
-    sync::atomic::{Atomic, Relaxed},
+    sync::atomic::Atomic,
 };
 
 /// The range that a new MR covers.
@@ -298,7 +299,7 @@ unsafe extern "C" fn map_mr_sg<P: Provider>(
     // SAFETY: ib_core passes a live MR, and a mapped scatterlist of `entries` entries.
     // `ib_sg_to_pages` passes the same MR to `set_page`.
     unsafe {
-        Mr::<P>::data(raw).pages.store(0, Relaxed);
+        Mr::<P>::data(raw).pages.write_once(0);
         bindings::ib_sg_to_pages(raw, list, entries, offset, Some(set_page::<P>))
     }
 }
@@ -309,9 +310,9 @@ unsafe extern "C" fn map_mr_sg<P: Provider>(
 unsafe extern "C" fn set_page<P: Provider>(raw: *mut bindings::ib_mr, address: u64) -> c_int {
     // SAFETY: `raw` is a live MR on a device of `P`.
     let mr = unsafe { Mr::<P>::data(raw) };
-    let index = mr.pages.load(Relaxed);
+    let index = mr.pages.read_once();
     let stored = mr.provider.set_page(index, address);
-    errno(stored.map(|()| mr.pages.store(index.wrapping_add(1), Relaxed)))
+    errno(stored.map(|()| mr.pages.write_once(index.wrapping_add(1))))
 }
 
 /// # Safety

@@ -18,11 +18,17 @@ use crate::{
     limits::{Feature, Limits, MAX_MESSAGE},
     ring::{Doorbells, Register, WorkRing},
     status::VendorError,
-    wqe::{self, header, oob, wqe_type, Sge, Sges},
+    wqe::{self, header, oob, wqe_type, Extended, Sge, SgeList, Sges},
 };
 
 /// Half of the 24-bit PSN space. A PSN this far ahead cannot be told from an old one.
 const WINDOW: u32 = 1 << 23;
+
+/// How many requests the search for the next signalled one looks at.
+const LOOKAHEAD: u32 = 32;
+
+// Their packets fit in the window, even at the smallest MTU.
+const _: () = assert!(LOOKAHEAD * (MAX_MESSAGE / 256) < WINDOW);
 
 /// The remote buffer of an RDMA READ or WRITE.
 #[derive(Clone, Copy, Debug)]
@@ -81,8 +87,10 @@ struct Sequence {
     managed_retired: u32,
     /// Whether the latest request went to the MMQ.
     after_management: bool,
-    /// The index in the shadow queue at which the search for the next signalled request starts.
-    watched: u32,
+    /// Whether a PSN doorbell still awaits its CQE. One does while any packet is unacknowledged.
+    is_armed: bool,
+    /// The error of the packet after the acknowledged one, if the device has failed at that.
+    packet_error: Option<VendorError>,
 }
 
 /// The send side of an RC QP.
@@ -92,13 +100,12 @@ pub struct ConnectedQueue<H: Host> {
     management: WorkRing<H::Memory>,
     read: WorkRing<H::Memory>,
     sequence: Sequence,
-    wqe_size: u32,
+    form: Extended,
     max_sges: u32,
     max_read_sges: u32,
     /// The header flags of a fast registration.
     register_flags: u32,
-    /// The MTU as a field of the WQE header, and its log2.
-    mtu_bits: u32,
+    /// log2 of the MTU.
     mtu_order: u32,
 }
 
@@ -116,11 +123,10 @@ impl<H: Host> ConnectedQueue<H> {
             management: rings.management,
             read: rings.read,
             sequence: Sequence::default(),
-            wqe_size: wqe::extended_size(max_sges),
+            form: Extended::new(wqe::extended_size(max_sges), 0),
             max_sges,
             max_read_sges: max_sges.min(limits.max_recv_sge),
             register_flags: u32::from(limits.has(Feature::PageListAsOob)) * header::OOB_IN_SGL,
-            mtu_bits: 0,
             mtu_order: 0,
         }
     }
@@ -141,9 +147,9 @@ impl<H: Host> ConnectedQueue<H> {
             acknowledged: psn - 1,
             ..Sequence::default()
         };
-        self.mtu_bits = mtu << header::MTU_SHIFT;
+        self.form = Extended::new(wqe::extended_size(self.max_sges), mtu);
         self.mtu_order = mtu.trailing_zeros();
-        self.arm(doorbells);
+        self.arm_for(doorbells, psn);
     }
 
     /// Posts a work request to the SQ.
@@ -168,9 +174,8 @@ impl<H: Host> ConnectedQueue<H> {
         if sges.len() > max_sges as usize {
             return Err(PostError::Invalid);
         }
-        let length = sges
-            .clone()
-            .fold(0u64, |sum, sge| sum.wrapping_add(sge.length.into()));
+        let sges = SgeList::new(sges);
+        let length = sges.length();
         if length > MAX_MESSAGE.into() {
             return Err(PostError::Invalid);
         }
@@ -200,8 +205,11 @@ impl<H: Host> ConnectedQueue<H> {
             }
             Transfer::Read(at) => (wqe_type::READ, Opcode::Read, remote(at), rsn.into()),
         };
-        let further_packets = length.saturating_sub(1).wrapping_shr(self.mtu_order);
-        let last_psn = sequence.psn.wrapping_add(further_packets.into());
+        let further_packets = length
+            .wrapping_sub((length != 0).into())
+            .wrapping_shr(self.mtu_order);
+        let first_psn = sequence.psn;
+        let last_psn = first_psn.wrapping_add(further_packets.into());
         let wqe = ShadowWqe {
             mark: last_psn,
             length,
@@ -211,24 +219,24 @@ impl<H: Host> ConnectedQueue<H> {
         };
         self.shadow.fifo.push(id, wqe)?;
 
-        let psn = sequence.psn as u32 & MASK_24;
+        let psn = first_psn as u32 & MASK_24;
         sequence.psn = last_psn.wrapping_add(1);
         sequence.messages = sequence.messages.wrapping_add(1);
         let ssn = sequence.messages & MASK_24;
         // An MMQ request completes only after the requests before it. No source says that the
         // device asks the peer to acknowledge an unsignalled WQE. So every WQE is signalled.
         let mut control = kind | flags.oob() | oob::SIGNALLED | (psn << oob::SEQUENCE_SHIFT);
-        let mut bits = self.mtu_bits;
+        let bits;
         let mut fsn = 0;
         if sequence.after_management {
             // The request may use a key that the MMQ is still changing. The plain fence waits for
             // the MMQ. The consumer's own fence then needs the extended fence bit.
             sequence.after_management = false;
             control |= oob::FENCE;
-            bits |= header::FENCE | (u32::from(flags.fence) * header::EXTENDED_FENCE);
+            bits = header::FENCE | (u32::from(flags.fence) * header::EXTENDED_FENCE);
             fsn = sequence.managed.wrapping_add(1) & MASK_24;
         } else {
-            bits |= u32::from(flags.fence) * header::FENCE;
+            bits = u32::from(flags.fence) * header::FENCE;
         }
 
         let words = [control, ssn, a, b, c, d, extra, fsn];
@@ -237,10 +245,10 @@ impl<H: Host> ConnectedQueue<H> {
             self.read.put_receive(header::CHECK_SN, [psn, ssn], sges);
             let bits = bits | header::CHECK_RSN;
             self.ring
-                .put_extended(self.wqe_size, bits, words, core::iter::empty());
+                .put_extended(self.form, bits, words, SgeList::new(core::iter::empty()));
         } else {
             self.ring
-                .put_extended(self.wqe_size, bits | header::CHECK_SN, words, sges);
+                .put_extended(self.form, bits | header::CHECK_SN, words, sges);
         }
         Ok(())
     }
@@ -288,8 +296,12 @@ impl<H: Host> ConnectedQueue<H> {
         let next_ssn = sequence.messages.wrapping_add(1) & MASK_24;
         let next_psn = sequence.psn as u32 & MASK_24;
         let words = [control, next_ssn, key.0, 0, 0, 0, 0, next_psn];
-        self.management
-            .put_extended(2 * wqe::UNIT, bits, words, buffer.into_iter());
+        self.management.put_extended(
+            Extended::new(2 * wqe::UNIT, 0),
+            bits,
+            words,
+            SgeList::new(buffer.into_iter()),
+        );
         Ok(())
     }
 
@@ -298,7 +310,9 @@ impl<H: Host> ConnectedQueue<H> {
     pub(super) fn ring_doorbell(&mut self, doorbells: &H::Doorbells) {
         self.read.ring_doorbell(doorbells, Register::Receive, 0);
         self.management.ring_doorbell(doorbells, Register::Send, 0);
-        self.ring.ring_doorbell(doorbells, Register::Send, 0);
+        if self.ring.ring_doorbell(doorbells, Register::Send, 0) && !self.sequence.is_armed {
+            self.arm(doorbells);
+        }
     }
 
     /// Records an acknowledgement up to `psn`. A PSN that was not sent is ignored.
@@ -330,8 +344,10 @@ impl<H: Host> ConnectedQueue<H> {
         while let Some(&oldest) = self.shadow.oldest() {
             if oldest.managed && sequence.managed_done == sequence.managed_retired {
                 // No CQE has confirmed this MMQ request. It is done all the same if the peer has
-                // acknowledged a packet of the next SQ WQE, because that WQE is fenced.
-                if sequence.acknowledged <= oldest.mark {
+                // acknowledged a packet of the next SQ WQE, because that WQE is fenced. The
+                // same holds if that packet has failed.
+                let has_failed = sequence.packet_error.is_some();
+                if sequence.acknowledged.wrapping_add(has_failed.into()) <= oldest.mark {
                     break;
                 }
                 sequence.managed_done = sequence.managed_done.wrapping_add(1);
@@ -346,36 +362,48 @@ impl<H: Host> ConnectedQueue<H> {
         true
     }
 
-    /// Requests a CQE for the last PSN of the next signalled request. If there is no such request,
-    /// it requests one for the next packet.
-    #[inline]
-    pub(super) fn arm(&mut self, doorbells: &H::Doorbells) {
-        let (fifo, sequence) = (&self.shadow.fifo, &mut self.sequence);
-        if sequence.watched.wrapping_sub(fifo.tail()) > fifo.head().wrapping_sub(fifo.tail()) {
-            sequence.watched = fifo.tail();
+    /// Follows the CQE of a PSN doorbell. If all packets are acknowledged, the next post arms.
+    #[inline(always)]
+    pub(super) fn rearm(&mut self, doorbells: &H::Doorbells) {
+        self.sequence.is_armed = false;
+        if self.sequence.acknowledged.wrapping_add(1) != self.sequence.psn {
+            self.arm(doorbells);
         }
-        let mut psn = sequence.acknowledged.wrapping_add(1);
-        while let Some(request) = fifo.get(sequence.watched) {
-            if request.signalled && request.mark >= psn {
-                psn = request.mark.min(psn.wrapping_add((WINDOW / 2).into()));
+    }
+
+    /// Requests a CQE for the last PSN of the next signalled request, or else of the last one that
+    /// it looks at. Some packet must be unacknowledged.
+    #[inline(always)]
+    fn arm(&mut self, doorbells: &H::Doorbells) {
+        let (fifo, acknowledged) = (&self.shadow.fifo, self.sequence.acknowledged);
+        let (mut psn, mut index) = (acknowledged.wrapping_add(1), fifo.tail());
+        while let Some(request) = fifo.get(index) {
+            if request.mark > acknowledged {
+                psn = request.mark;
+                if request.signalled {
+                    break;
+                }
+            }
+            index = index.wrapping_add(1);
+            if index.wrapping_sub(fifo.tail()) == LOOKAHEAD {
                 break;
             }
-            sequence.watched = sequence.watched.wrapping_add(1);
         }
+        self.arm_for(doorbells, psn);
+    }
+
+    #[inline(always)]
+    fn arm_for(&mut self, doorbells: &H::Doorbells, psn: u64) {
+        self.sequence.is_armed = true;
         doorbells.ring(Register::ArmPsn, self.read.id.0, 1, psn as u32 & MASK_24);
     }
 
     /// Records `error` for the request that `psn` belongs to. All earlier requests succeeded.
     pub(super) fn blame_packet(&mut self, psn: Psn, error: VendorError) {
         self.acknowledge(Psn(psn.0.wrapping_sub(1)));
-        let mut fsn = self.sequence.managed_retired;
-        let culprit = self.shadow.iter().find(|(_, request)| {
-            fsn = fsn.wrapping_add(request.managed.into());
-            !request.managed && request.mark > self.sequence.acknowledged
-        });
-        if let Some((index, _)) = culprit {
-            self.confirm_managed(fsn);
-            self.shadow.blame(index, error);
+        let sequence = &mut self.sequence;
+        if sequence.acknowledged.wrapping_add(1) < sequence.psn {
+            sequence.packet_error.get_or_insert(error);
         }
     }
 
@@ -393,7 +421,7 @@ impl<H: Host> ConnectedQueue<H> {
             }
             culprit = (position == done).then_some(index);
         }
-        if let Some(index) = culprit {
+        if let Some(index) = culprit.filter(|_| sequence.packet_error.is_none()) {
             self.shadow.blame(index, error);
         }
     }
@@ -405,6 +433,9 @@ impl<H: Host> ConnectedQueue<H> {
         }
         // No request succeeds after a failed one, even if the MMQ had run ahead.
         let sequence = &mut self.sequence;
+        if let Some(error) = sequence.packet_error.take() {
+            self.shadow.blame_oldest(error);
+        }
         sequence.managed = sequence.managed_retired;
         sequence.managed_done = sequence.managed_retired;
         self.shadow.flush(sink)

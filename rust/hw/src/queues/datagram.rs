@@ -9,7 +9,7 @@ use crate::{
     id::{Psn, MASK_24},
     key::MemoryKey,
     ring::{Register, WorkRing, POSITION_MASK},
-    wqe::{header, oob, Sge, Sges},
+    wqe::{header, oob, Sge, SgeList, Sges},
 };
 use core::mem::size_of;
 
@@ -111,7 +111,7 @@ impl<H: Host> DatagramQueue<H> {
             length: size_of::<AddressVector>() as u32,
         };
         self.ring
-            .put_datagram(self.mtu_bits, words, address_vector, sges);
+            .put_datagram(self.mtu_bits, words, address_vector, SgeList::new(sges));
         self.psn = self.psn.wrapping_add(1);
         Ok(())
     }

@@ -8,9 +8,8 @@ use super::{
 use crate::{
     completion::{cqe_type, Cqe},
     ring::{Register, WorkRing, POSITION_MASK},
-    wqe::Sges,
+    wqe::{SgeList, Sges},
 };
-use core::cell::Cell;
 
 /// The receive queue of a QP.
 pub struct ReceiveQueue<H: Host> {
@@ -50,17 +49,15 @@ impl<H: Host> ReceiveQueue<H> {
         if sges.len() > self.max_sges as usize {
             return Err(PostError::Invalid);
         }
+        let sges = SgeList::new(sges);
         let wqe = ShadowWqe {
             mark: (self.ring.head & POSITION_MASK).into(),
+            length: sges.length() as u32,
             opcode: Opcode::Receive,
             ..ShadowWqe::default()
         };
-        let entry = self.shadow.fifo.push(id, wqe)?;
-        // Adding the lengths up as they are written saves a second walk of the list.
-        let room = Cell::new(0u32);
-        let sges = sges.inspect(|sge| room.set(room.get().wrapping_add(sge.length)));
+        self.shadow.fifo.push(id, wqe)?;
         self.ring.put_receive(0, [0; 2], sges);
-        entry.length = room.get();
         self.doorbell_count = self.doorbell_count.wrapping_add(self.credit);
         if self.doorbell_count == u8::MAX {
             let count = core::mem::take(&mut self.doorbell_count);

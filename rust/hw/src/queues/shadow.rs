@@ -182,7 +182,7 @@ impl<F: Fifo> ShadowQueue<F> {
 
     /// Removes the request `oldest`, with a completion if it is signalled or has failed.
     ///
-    /// Returns `false`, and keeps the request, if `sink` has no room for that completion.
+    /// Returns `false`, and keeps the request, if `sink` has no room or no step left for it.
     #[inline(always)]
     pub(super) fn retire(
         &mut self,
@@ -191,6 +191,9 @@ impl<F: Fifo> ShadowQueue<F> {
         sink: &mut impl Sink<F>,
     ) -> bool {
         if !oldest.signalled && error.is_none() {
+            if !sink.step() {
+                return false;
+            }
             self.fifo.pop();
         } else if sink.has_room() {
             self.complete(oldest.completion(error), sink);

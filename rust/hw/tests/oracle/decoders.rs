@@ -221,7 +221,8 @@ pub fn requests(bytes: &[u8]) {
         rights: Rights::default(),
     };
     let (buffer, stored) = (Ram::new(PAGE_SIZE), mapping.pages.min(fast_mr::MAX_PAGES));
-    (0..stored).for_each(|page| fast_mr::set_page(&buffer, page, (page * PAGE_SIZE).into()));
+    (0..stored)
+        .for_each(|page| buffer.write(page * 8, [fast_mr::entry((page * PAGE_SIZE).into())]));
     let is_possible = mapping.pages == stored
         && mapping.page_size.is_power_of_two()
         && mapping.page_size >= PAGE_SIZE;

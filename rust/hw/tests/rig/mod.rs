@@ -20,7 +20,12 @@ use mana_hw::{
     ring::{Doorbells, Memory, Register, WorkRing},
     wqe::{Sge, Sges},
 };
-use std::{cell::RefCell, collections::VecDeque, ops::Deref, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    ops::Deref,
+    rc::Rc,
+};
 
 pub const MASK: u32 = (1 << 24) - 1;
 pub const MTU: u32 = 256;
@@ -44,11 +49,14 @@ pub fn for_seeds(count: u64, case: impl Fn(&mut fastrand::Rng)) {
 }
 
 #[derive(Clone)]
-pub struct Ram(Rc<RefCell<Vec<u64>>>);
+pub struct Ram(Rc<RefCell<Vec<u64>>>, Rc<Cell<(u32, u32)>>);
 
 impl Ram {
     pub fn new(size: u32) -> Self {
-        Self(Rc::new(RefCell::new(vec![0; size as usize / 8])))
+        Self(
+            Rc::new(RefCell::new(vec![0; size as usize / 8])),
+            Rc::default(),
+        )
     }
 
     /// The 32-bit word `index` of the entry at `offset`.
@@ -73,6 +81,17 @@ impl Memory for Ram {
         assert_eq!(offset as usize % (8 * N), 0);
         let first = (offset % self.size()) as usize / 8;
         std::array::from_fn(|index| self.0.borrow()[first + index])
+    }
+
+    fn set_bookmark(&self, offset: u32, tag: u32) {
+        assert!(offset % 64 == 0 && tag < 64);
+        self.1.set((offset, tag));
+    }
+
+    fn read_bookmark<const FIRST: usize, const N: usize>(&self) -> ([u64; N], u32) {
+        let (offset, tag) = self.1.get();
+        let line: [u64; 8] = self.read(offset);
+        (std::array::from_fn(|index| line[FIRST + index]), tag)
     }
 
     fn read_barrier(&self) {}
@@ -177,12 +196,18 @@ impl Deref for Completion {
     }
 }
 
-/// A consumer's array, and its length.
-struct Array(Vec<Completion>, usize);
+/// A consumer's array, its length, and the steps so far.
+struct Array(Vec<Completion>, usize, u32);
 
 impl Sink<Ids> for Array {
     fn has_room(&self) -> bool {
         self.0.len() < self.1
+    }
+
+    /// Pauses often, so that every test also resumes.
+    fn step(&mut self) -> bool {
+        self.2 += 1;
+        self.2 % 3 != 0
     }
 
     fn push(&mut self, wr_id: u64, rest: queues::Completion) {
@@ -225,14 +250,13 @@ impl Cq {
         sides: Sides,
         room: usize,
     ) -> Vec<Completion> {
-        let mut out = Array(Vec::new(), room);
-        let mut budget = u32::MAX;
+        let mut out = Array(Vec::new(), room, 0);
         while out.has_room() {
-            let Some(cqe) = self.ring.peek() else {
-                work.flush(sides, &mut out);
-                break;
-            };
-            work.poll(&mut self.ring, cqe, sides, &mut budget, &mut out);
+            match self.ring.peek() {
+                Some(cqe) => _ = work.poll(&mut self.ring, cqe, sides, &mut out),
+                None if work.flush(sides, &mut out) => break,
+                None => {}
+            }
         }
         out.0
     }
