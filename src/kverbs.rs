@@ -10,7 +10,6 @@ mod datapath;
 mod flush;
 mod gsi;
 pub(crate) mod qp;
-mod qp_index;
 mod shadow;
 pub(crate) mod teardown;
 mod wc;

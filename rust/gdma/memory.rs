@@ -166,9 +166,11 @@ impl Memory for DmaMemory {
         let bookmark = self.allocation.bookmark.read_once();
         let line = bookmark.map_addr(|address| address & !BOOKMARK_TAG);
         // SAFETY: By the type invariant, `line` points to 8 words in a page that `self` owns.
-        let words =
-            core::array::from_fn(|index| unsafe { line.add(FIRST + index).read_volatile() });
-        (words, (bookmark.addr() & BOOKMARK_TAG) as u32)
+        let read = |index| unsafe { line.add(FIRST + index).read_volatile() };
+        (
+            core::array::from_fn(read),
+            (bookmark.addr() & BOOKMARK_TAG) as u32,
+        )
     }
 
     #[inline(always)]

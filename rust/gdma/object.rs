@@ -45,12 +45,6 @@ impl<D: Command, M: Send + 'static> FirmwareObject<D, M> {
         &self.gdma
     }
 
-    /// Returns the memory, or `None` after the object has been destroyed.
-    #[inline]
-    pub(crate) fn memory(&self) -> Option<&M> {
-        self.memory.as_ref()
-    }
-
     /// Destroys the object and returns its memory, or `None` if it was destroyed before.
     ///
     /// # Errors

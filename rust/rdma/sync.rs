@@ -84,7 +84,7 @@ impl<T> IrqSaveLock<T> {
         let lock = self.as_raw();
         // SAFETY: `lock` is an initialised `spinlock_t`. It is held while `access` has the data.
         unsafe {
-            SpinLockBackend::lock(lock);
+            let () = SpinLockBackend::lock(lock);
             let result = access(&mut *self.data.get());
             SpinLockBackend::unlock(lock, &());
             result

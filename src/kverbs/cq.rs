@@ -1,30 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The CQs of kernel consumers: polling, arming and moderation.
-//!
-//! Work completions come from the device's ring, and from the [flush list](super::flush). A timer
-//! takes the place of the device's interrupt for flushes, and while moderation delays the arm
-//! doorbell.
+//! The CQs of kernel consumers, and the QPs that complete on them.
 
-use super::{datapath::QpDatapath, flush::FlushList, qp_index::QpIndex, wc::Slice};
+mod notify;
+mod poll;
+mod qp_index;
+
+use super::{datapath::QpDatapath, flush::FlushList};
 use crate::{
     common::nic::Nic,
     rnic::{self, adapter::Adapter, cq::FirmwareCq},
 };
-use core::mem;
-use gdma::{
-    doorbell::KernelDoorbells,
-    memory::DmaMemory,
-    region::DmaRegion,
-    vector::{AttachedCq, CqHandler},
-};
+use gdma::{doorbell::KernelDoorbells, memory::DmaMemory, region::DmaRegion, vector::AttachedCq};
 use kernel::{
     prelude::*,
     rbtree::RBTreeNode,
-    sync::{
-        atomic::{Atomic, Full},
-        Arc,
-    },
+    sync::{atomic::Atomic, Arc},
     time::Delta,
 };
 use mana_hw::{
@@ -32,15 +23,15 @@ use mana_hw::{
     completion::{CompletionRing, RingWatch},
     id::{CqHandle, CqId, QueueGroup},
     moderation::Moderation,
-    queues::{Polled, Sides},
-    wakeup::Recheck,
+    queues::Sides,
 };
+use notify::request;
+use qp_index::QpIndex;
 use rdma::{
-    datapath::wc::Completions,
     event::CqEvents,
     restrack::DriverAttrs,
-    sync::{new_irq_save_lock, IrqSaveLock, Once},
-    timer::{Timer, TimerHandler},
+    sync::{new_irq_save_lock, IrqSaveLock},
+    timer::Timer,
     verbs::cq::InitAttr,
 };
 
@@ -80,16 +71,6 @@ impl KernelCq {
     }
 }
 
-/// The values of [`CqInner::request`].
-mod request {
-    /// The consumer waits for no event.
-    pub(super) const NONE: u32 = 0;
-    /// The device or the timer will raise the event.
-    pub(super) const ARMED: u32 = 1;
-    /// The consumer has been told to poll again. That poll arms the CQ.
-    pub(super) const AFTER_POLL: u32 = 2;
-}
-
 struct CqState {
     ring: CompletionRing<DmaMemory>,
     doorbells: KernelDoorbells,
@@ -102,17 +83,6 @@ struct CqState {
     is_error_pending: bool,
     /// The value of `ring.consumed()` at which the flush list's current batch may be flushed.
     flush_after: u32,
-}
-
-impl CqState {
-    /// Returns whether the CQEs that precede the flush list's current batch have been polled.
-    fn may_flush(&mut self, is_new_batch: bool) -> bool {
-        if is_new_batch {
-            self.flush_after = self.ring.consumed().wrapping_add(self.ring.waiting());
-        }
-        let is_ahead = self.flush_after.wrapping_sub(self.ring.consumed()) as i32 > 0;
-        !is_ahead || self.ring.peek().is_none()
-    }
 }
 
 #[pin_data]
@@ -133,60 +103,11 @@ impl CqInner {
     fn has_completions(&self) -> bool {
         !self.watch.is_empty() || self.flush_list.has_work()
     }
-
-    /// Calls the completion handler, if the consumer waits for that.
-    fn notify(&self) {
-        // The exchange comes before the handler, which may make the consumer arm again.
-        if self.request.xchg(request::NONE, Full) != request::NONE {
-            self.events.completion();
-        }
-    }
-
-    /// Calls the handler of an armed CQ that has completions. Rings the arm doorbell of an empty one.
-    ///
-    /// It does neither while moderation delays the doorbell, unless the delay `has_expired`.
-    fn notify_or_arm(&self, has_expired: bool) {
-        let (has_completions, has_error) = self.state.with(|state| {
-            state.is_arm_delayed &= !has_expired;
-            let has_completions = self.has_completions();
-            if state.is_arm_delayed {
-                return (false, false);
-            }
-            if !has_completions && self.request.read_once() != request::NONE {
-                state.ring.arm(&state.doorbells);
-            }
-            (has_completions, mem::take(&mut state.is_error_pending))
-        });
-        if has_error {
-            self.events.error();
-        }
-        if has_completions {
-            self.notify();
-        }
-    }
-}
-
-impl TimerHandler for CqInner {
-    fn expire(&self) {
-        self.notify_or_arm(true);
-    }
 }
 
 /// The part of a kernel CQ that its pollers, its interrupt and its QPs share.
 #[derive(Clone)]
 pub(crate) struct CqDatapath(Arc<Timer<CqInner>>);
-
-impl CqHandler for CqDatapath {
-    fn interrupt(&mut self) {
-        self.0.notify();
-    }
-
-    /// Makes up for a completion event that the device may have replaced with a throttle event.
-    fn check_lost_event(&mut self, _throttled: bool) -> Recheck {
-        self.0.notify_or_arm(false);
-        Recheck::Never
-    }
-}
 
 impl CqDatapath {
     fn new(
@@ -218,140 +139,6 @@ impl CqDatapath {
 
     pub(super) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
-    }
-
-    #[inline(always)]
-    pub(crate) fn poll(&self, out: &mut Completions<'_>) {
-        if !self.0.has_completions() && self.0.request.read_once() != request::AFTER_POLL {
-            return;
-        }
-        // Interrupts come on between two slices.
-        let mut first = None;
-        while self.poll_slice(out, &mut first) {}
-    }
-
-    /// Returns whether the poll needs another slice. `first` is for the slices of one poll.
-    #[inline(always)]
-    fn poll_slice(&self, out: &mut Completions<'_>, first: &mut Option<u32>) -> bool {
-        self.0.state.with(
-            #[inline(always)]
-            |state| {
-                let room = out.room();
-                let is_drained = self.drain(state, &mut Slice::new(out));
-                state.ring.update_consumer_index(&state.doorbells);
-                state.moderation.polled(room.wrapping_sub(out.room()));
-                if self.0.request.read_once() == request::AFTER_POLL {
-                    self.request_event(state);
-                }
-                // A faulty device could keep the ring full of CQEs that complete nothing.
-                let consumed = state.ring.consumed();
-                !is_drained
-                    && out.room() != 0
-                    && consumed.wrapping_sub(*first.get_or_insert(consumed)) < state.ring.entries()
-            },
-        )
-    }
-
-    /// Returns whether it has taken all that the ring and the flush list have.
-    #[inline(always)]
-    fn drain(&self, state: &mut CqState, slice: &mut Slice<'_, '_>) -> bool {
-        while slice.has_room() {
-            if self.0.flush_list.has_work() && !self.flush(state, slice) {
-                break;
-            }
-            let polled = match state.ring.peek() {
-                None => Polled::Empty,
-                Some(cqe) => match state.qps.get(cqe.group()) {
-                    Some((qp, sides)) => qp.poll(&mut state.ring, cqe, *sides, slice),
-                    None => {
-                        state.ring.advance();
-                        Polled::OtherQp
-                    }
-                },
-            };
-            match polled {
-                Polled::Empty if state.ring.is_overrun() => self.recover_from_overrun(state),
-                Polled::Empty if !self.0.flush_list.has_work() => return true,
-                Polled::Paused => break,
-                _ => {}
-            }
-            if !slice.step() {
-                break;
-            }
-        }
-        false
-    }
-
-    /// Flushes the QPs whose earlier CQEs have all been polled. Returns whether `slice` has room left.
-    #[cold]
-    fn flush(&self, state: &mut CqState, slice: &mut Slice<'_, '_>) -> bool {
-        while let Some((qp, sides)) = self.0.flush_list.next(|is_new| state.may_flush(is_new)) {
-            if !(qp.flush(self, sides, slice) && slice.has_room() && slice.step()) {
-                return false;
-            }
-        }
-        true
-    }
-
-    /// Fails each QP of an overrun CQ, because any of them may have lost a CQE.
-    ///
-    /// The CQ itself goes on to serve new QPs. ib_core keeps a pooled CQ for as long as the device.
-    #[cold]
-    fn recover_from_overrun(&self, state: &mut CqState) {
-        state.ring.skip_to_producer(&state.doorbells);
-        state.qps.iter().for_each(|(qp, _)| qp.report_fault());
-        state.is_error_pending = true;
-        self.0.start(Delta::ZERO);
-    }
-
-    /// Requests a completion event. With `report_missed`, it returns whether the CQ holds completions.
-    ///
-    /// The consumer then polls those at once. An arm doorbell
-    /// before that poll would raise an interrupt for nothing.
-    #[inline(always)]
-    pub(crate) fn arm(&self, report_missed: bool) -> bool {
-        if report_missed && self.0.has_completions() {
-            self.0.request.write_once(request::AFTER_POLL);
-            return true;
-        }
-        // The doorbell has the consumer index, so a CQE that comes before it raises the event too.
-        self.0.state.with(
-            #[inline(always)]
-            |state| self.request_event(state),
-        );
-        false
-    }
-
-    #[inline(always)]
-    fn request_event(&self, state: &mut CqState) {
-        self.0.request.write_once(request::ARMED);
-        if self.0.flush_list.has_work() {
-            self.0.start(Delta::ZERO);
-        } else if !state.is_arm_delayed {
-            match state.moderation.hold() {
-                Some(period_us) => self.delay_arm(state, period_us),
-                None => state.ring.arm(&state.doorbells),
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn delay_arm(&self, state: &mut CqState, period_us: u16) {
-        state.is_arm_delayed = true;
-        self.0.start(Delta::from_micros(period_us.into()));
-        // That may have replaced the expiry time of a flush that was just scheduled.
-        if self.0.flush_list.has_work() {
-            self.0.start(Delta::ZERO);
-        }
-    }
-
-    pub(crate) fn moderate(&self, count: u16, period_us: u16) {
-        self.0.state.with(|state| {
-            state.moderation = Moderation::new(count, period_us);
-            if state.is_arm_delayed {
-                self.0.start(Delta::ZERO);
-            }
-        });
     }
 
     /// Makes a later poll flush `qp`, and notifies the consumer. The caller holds the QP's lock.

@@ -69,7 +69,6 @@ impl mr::Operations<Mana> for Mr {
     }
 
     #[inline]
-    #[inline(always)]
     fn set_page(&self, index: u32, address: u64) -> Result {
         self.object.page_list().set(index, address)
     }

@@ -156,6 +156,16 @@ def test_make_install_and_uninstall(with_clone):
         assert "does not export these symbols:\nib_register_device\n" in refusal.stdout
 
 
+def test_make_consumers(with_clone):
+    with with_clone.copy() as machine:
+        machine.run(make(machine, "consumers"))
+        modules = f"/lib/modules/{machine.release}/updates/consumers"
+        machine.run(f"install -D -m 644 -t {modules} mana_rdma/build/consumers/*.ko")
+        machine.run(f"depmod {machine.release}")
+        for name in ("ib_iser", "ib_isert", "ib_srp", "ib_srpt", "rnbd_client", "rnbd_server"):
+            assert modules in machine.run(f"modprobe -S {machine.release} --show-depends {name}")
+
+
 def test_a_missing_source_stops_the_build(with_clone):
     source = f"linux-source-{with_clone.kernel.series}"
     other_version = f"/^Package: {source}$/,/^$/s/^Version: .*/Version: 0.1/"

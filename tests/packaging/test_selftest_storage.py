@@ -81,3 +81,14 @@ def test_says_why_storage_was_not_verified(boot):
     assert re.search("\nStorage    not tested: .*mana_rdma_selftest not found", vm.run(SELFTEST))
     with firmware_without(vm, Feature.EXTENDED_WQE):
         assert "\nStorage    no: the driver offers no kernel RC" in vm.run(command(vm))
+
+
+@pytest.mark.stress
+def test_a_peers_run_passes_if_the_own_address_fails(boot):
+    """The two QPs that reach the peer are the last that firmware creates."""
+    client, server = boot("rust", "rust", fresh=True)
+    listener = server.start(f"{SELFTEST} --listen")
+    listener.expect("run on the peer")
+    client.model("fault CREATE_RC_QP 3+ refuse")
+    report = client.run(f"{command(client)} {server.address}")
+    assert "\nStorage    not tested: a program cannot reach" in report

@@ -370,15 +370,19 @@ impl<M: Memory> CompletionRing<M> {
     }
 
     /// Arms the CQ. The device raises a completion event for the next CQE that has not caused one.
+    ///
+    /// Returns whether the doorbell skips an unread CQE, which has caused an event already.
     #[inline]
-    pub fn arm(&mut self, doorbells: &impl Doorbells) {
+    pub fn arm(&mut self, doorbells: &impl Doorbells) -> bool {
         // The device ignores a doorbell that repeats the previous index. If the CQE at that index
         // has not been written yet, the previous arm is still in effect.
         if self.consumed_since_doorbell() > 0 {
             self.ring_doorbell(doorbells, self.head, true);
         } else if self.is_produced(self.doorbell_index) {
             self.ring_doorbell(doorbells, self.doorbell_index.wrapping_add(1), true);
+            return true;
         }
+        false
     }
 
     /// Removes the unread CQEs of one QP, whose queues are `groups`. Other CQEs keep their order.

@@ -18,6 +18,17 @@ fn group(id: u32) -> QueueGroup {
 }
 
 #[test]
+fn an_arm_says_when_it_skips_an_unread_entry() {
+    let (mut cq, bells) = (Cq::new(ENTRIES), Bells::default());
+    let watch = cq.ring.watch();
+    assert!(watch.is_empty() && !cq.ring.arm(&bells));
+    cq.produce(RQ, [0; 5]);
+    assert!(!watch.is_empty() && cq.ring.arm(&bells));
+    cq.ring.advance();
+    assert!(watch.is_empty() && !cq.ring.arm(&bells));
+}
+
+#[test]
 fn an_armed_ring_never_sleeps_through_an_entry() {
     for_seeds(100, |rng| {
         let (mut cq, bells) = (Cq::new(ENTRIES), Bells::default());

@@ -67,7 +67,7 @@ pub fn completions(bytes: &[u8]) {
                 }
                 cq.ring.update_consumer_index(&bells);
             }
-            210..235 => cq.ring.arm(&bells),
+            210..235 => _ = cq.ring.arm(&bells),
             235..255 => {
                 let gone = [first, second].map(group);
                 cq.ring.discard(&bells, gone);

@@ -2,7 +2,7 @@
 
 //! The QPs of a kernel CQ, by the queue ids in their CQEs.
 
-use super::flush::CqUser;
+use crate::kverbs::flush::CqUser;
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},

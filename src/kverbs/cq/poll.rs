@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Polling a kernel CQ.
+//!
+//! Work completions come from the device's ring, and from the [flush list](crate::kverbs::flush).
+
+use super::{notify::request, CqDatapath, CqState};
+use crate::kverbs::wc::Slice;
+use kernel::time::Delta;
+use mana_hw::queues::Polled;
+use rdma::{datapath::wc::Completions, sync::Once};
+
+impl CqState {
+    /// Returns whether the CQEs that precede the flush list's current batch have been polled.
+    fn may_flush(&mut self, is_new_batch: bool) -> bool {
+        if is_new_batch {
+            self.flush_after = self.ring.consumed().wrapping_add(self.ring.waiting());
+        }
+        let is_ahead = self.flush_after.wrapping_sub(self.ring.consumed()) as i32 > 0;
+        !is_ahead || self.ring.peek().is_none()
+    }
+}
+
+impl CqDatapath {
+    #[inline(always)]
+    pub(crate) fn poll(&self, out: &mut Completions<'_>) {
+        if !self.0.has_completions() && self.0.request.read_once() != request::AFTER_POLL {
+            return;
+        }
+        // Interrupts come on between two slices.
+        let mut first = None;
+        while self.poll_slice(out, &mut first) {}
+    }
+
+    /// Returns whether the poll needs another slice. `first` is for the slices of one poll.
+    #[inline(always)]
+    fn poll_slice(&self, out: &mut Completions<'_>, first: &mut Option<u32>) -> bool {
+        self.0.state.with(
+            #[inline(always)]
+            |state| {
+                let room = out.room();
+                let is_drained = self.drain(state, &mut Slice::new(out));
+                state.ring.update_consumer_index(&state.doorbells);
+                state.moderation.polled(room.wrapping_sub(out.room()));
+                if self.0.request.read_once() == request::AFTER_POLL {
+                    self.request_event(state);
+                }
+                // A faulty device could keep the ring full of CQEs that complete nothing.
+                let consumed = state.ring.consumed();
+                !is_drained
+                    && out.room() != 0
+                    && consumed.wrapping_sub(*first.get_or_insert(consumed)) < state.ring.entries()
+            },
+        )
+    }
+
+    /// Returns whether it has taken all that the ring and the flush list have.
+    #[inline(always)]
+    fn drain(&self, state: &mut CqState, slice: &mut Slice<'_, '_>) -> bool {
+        while slice.has_room() {
+            if self.0.flush_list.has_work() && !self.flush(state, slice) {
+                break;
+            }
+            let polled = match state.ring.peek() {
+                None => Polled::Empty,
+                Some(cqe) => match state.qps.get(cqe.group()) {
+                    Some((qp, sides)) => qp.poll(&mut state.ring, cqe, *sides, slice),
+                    None => {
+                        state.ring.advance();
+                        Polled::OtherQp
+                    }
+                },
+            };
+            match polled {
+                Polled::Empty if state.ring.is_overrun() => self.recover_from_overrun(state),
+                Polled::Empty if !self.0.flush_list.has_work() => return true,
+                Polled::Paused => break,
+                _ => {}
+            }
+            if !slice.step() {
+                break;
+            }
+        }
+        false
+    }
+
+    /// Flushes the QPs whose earlier CQEs have all been polled. Returns whether `slice` has room left.
+    #[cold]
+    fn flush(&self, state: &mut CqState, slice: &mut Slice<'_, '_>) -> bool {
+        while let Some((qp, sides)) = self.0.flush_list.next(|is_new| state.may_flush(is_new)) {
+            if !(qp.flush(self, sides, slice) && slice.has_room() && slice.step()) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Fails each QP of an overrun CQ, because any of them may have lost a CQE.
+    ///
+    /// The CQ itself goes on to serve new QPs. ib_core keeps a pooled CQ for as long as the device.
+    #[cold]
+    fn recover_from_overrun(&self, state: &mut CqState) {
+        state.ring.skip_to_producer(&state.doorbells);
+        state.qps.iter().for_each(|(qp, _)| qp.report_fault());
+        state.is_error_pending = true;
+        self.0.start(Delta::ZERO);
+    }
+}
