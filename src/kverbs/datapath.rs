@@ -77,10 +77,13 @@ pub(super) fn errno(error: PostError) -> Error {
 
 #[inline(always)]
 pub(super) fn sges(list: &[wr::Sge]) -> impl Sges + '_ {
-    list.iter().map(|sge| Sge {
-        address: sge.addr,
-        key: MemoryKey(sge.lkey),
-        length: sge.length,
+    list.iter().map(|sge| {
+        let (address, length, key) = sge.parts();
+        Sge {
+            address,
+            key: MemoryKey(key),
+            length,
+        }
     })
 }
 

@@ -40,8 +40,8 @@ def test_recipe(boot, protocol, peer):
 @pytest.mark.parametrize("peer", ["rust", "rxe"])
 def test_smc(boot, peer):
     guests = boot("rust", peer, kernel="debug", fresh=True)
-    for guest in guests:
-        follow(guest, "Load SMC")
+    for guest, other in (guests, guests[::-1]):
+        follow(guest, "Load SMC", peer=other.address)
         guest.start("exec smc-echo").expect("listening")
     for client, server in directions(guests, peer):
         with counted(guests[0]) as moved:

@@ -3,7 +3,8 @@
 //! The work requests that kernel consumers post.
 //!
 //! A consumer may leave the fields that a request does not use uninitialised. So this module makes
-//! no reference to a request, and reads a field only if the opcode uses it.
+//! no reference to a request, and reads a field only if the opcode uses it. It assumes no alignment,
+//! because iSER keeps its requests and SGEs in packed structs.
 
 use super::outstanding::{NewWrId, QueueTag};
 use crate::{
@@ -15,18 +16,34 @@ use crate::{
 use core::{marker::PhantomData, slice};
 use kernel::prelude::*;
 
-/// A scatter/gather element.
-pub type Sge = bindings::ib_sge;
+/// A scatter/gather element: `struct ib_sge` at any address.
+#[repr(C, packed)]
+pub struct Sge(bindings::ib_sge);
+
+impl Sge {
+    /// Returns the buffer's address, its length and its L_Key.
+    #[inline(always)]
+    pub fn parts(&self) -> (u64, u32, u32) {
+        (self.0.addr, self.0.length, self.0.lkey)
+    }
+}
+
+/// Reads one field of a work request. The caller must know that it is initialised.
+macro_rules! field {
+    ($wr:expr, $name:ident) => {
+        (&raw const (*$wr).$name).read_unaligned()
+    };
+}
 
 /// # Safety
 ///
 /// If `count` is positive, `*first` must point to that many SGEs that stay unchanged for `'a`.
 /// Otherwise `*first` need not be initialised.
 #[inline(always)]
-unsafe fn sges<'a>(first: *const *mut Sge, count: c_int) -> Result<&'a [Sge]> {
+unsafe fn sges<'a>(first: *const *mut bindings::ib_sge, count: c_int) -> Result<&'a [Sge]> {
     match count {
         // SAFETY: `count` is positive, so `*first` points to that many SGEs.
-        1.. => Ok(unsafe { slice::from_raw_parts(*first, count as usize) }),
+        1.. => Ok(unsafe { slice::from_raw_parts(first.read_unaligned().cast(), count as usize) }),
         0 => Ok(&[]),
         _ => Err(EINVAL),
     }
@@ -121,11 +138,13 @@ impl Receives<'_> {
         // SAFETY: By the type invariant `wr` is a well-formed receive, which has all these fields
         // set. The id is the first 64 bits of its union.
         let (id, sges, next) = unsafe {
-            let id = (&raw const (*wr).__bindgen_anon_1).cast::<u64>().read();
+            let id = (&raw const (*wr).__bindgen_anon_1)
+                .cast::<u64>()
+                .read_unaligned();
             (
                 id,
-                sges(&raw const (*wr).sg_list, (*wr).num_sge)?,
-                (*wr).next,
+                sges(&raw const (*wr).sg_list, field!(wr, num_sge))?,
+                field!(wr, next),
             )
         };
         let mut is_outstanding = false;
@@ -198,8 +217,10 @@ impl<Mr, Ah> Sends<'_, Mr, Ah> {
             // SAFETY: By the type invariant `raw` is a valid send. Each send has both fields set,
             // and the id is the first 64 bits of its union.
             let (id, next) = unsafe {
-                let id = (&raw const (*raw).__bindgen_anon_1).cast::<u64>().read();
-                (id, (*raw).next)
+                let id = (&raw const (*raw).__bindgen_anon_1)
+                    .cast::<u64>()
+                    .read_unaligned();
+                (id, field!(raw, next))
             };
             // INVARIANT: The list's invariant covers each of its requests.
             let wr = SendWr {
@@ -295,13 +316,13 @@ impl<'a, Mr, Ah> SendWr<'a, Mr, Ah> {
     #[inline(always)]
     fn opcode(&self) -> u32 {
         // SAFETY: By the type invariant the request is valid, and its opcode is initialised.
-        unsafe { (*self.raw).opcode }
+        unsafe { field!(self.raw, opcode) }
     }
 
     #[inline(always)]
     fn has(&self, flag: c_int) -> bool {
         // SAFETY: By the type invariant the request is valid, and its flags are initialised.
-        unsafe { (*self.raw).send_flags & flag != 0 }
+        unsafe { field!(self.raw, send_flags) & flag != 0 }
     }
 
     /// Returns whether `IB_SEND_FENCE` is set.
@@ -346,7 +367,7 @@ impl<'a, Mr, Ah> SendWr<'a, Mr, Ah> {
             return Err(EINVAL);
         }
         // SAFETY: The opcode uses the SGE list, so by the type invariant the list is initialised.
-        unsafe { sges(&raw const (*self.raw).sg_list, (*self.raw).num_sge) }
+        unsafe { sges(&raw const (*self.raw).sg_list, field!(self.raw, num_sge)) }
     }
 
     /// Returns the destination of a datagram.
@@ -361,7 +382,13 @@ impl<'a, Mr, Ah> SendWr<'a, Mr, Ah> {
         }
         let wr = self.raw.cast::<bindings::ib_ud_wr>();
         // SAFETY: By the type invariant a datagram SEND is an `ib_ud_wr` with these fields set.
-        let (ah, qp, qkey) = unsafe { ((*wr).ah, (*wr).remote_qpn, (*wr).remote_qkey) };
+        let (ah, qp, qkey) = unsafe {
+            (
+                field!(wr, ah),
+                field!(wr, remote_qpn),
+                field!(wr, remote_qkey),
+            )
+        };
         if ah.is_null() {
             return Err(EINVAL);
         }
@@ -379,12 +406,12 @@ impl<'a, Mr, Ah> SendWr<'a, Mr, Ah> {
     pub fn operation(&self) -> Result<Operation<'a, Mr>> {
         // SAFETY: This runs only for opcodes that use `ex`, so by the type invariant it is
         // initialised. Both of its members are 32-bit integers.
-        let ex = || unsafe { (&raw const (*self.raw).ex).cast::<u32>().read() };
+        let ex = || unsafe { (&raw const (*self.raw).ex).cast::<u32>().read_unaligned() };
         let remote = || {
             let wr = self.raw.cast::<bindings::ib_rdma_wr>();
             // SAFETY: This runs only for READs and WRITEs. By the type invariant those are an
             // `ib_rdma_wr` with both fields set.
-            let (address, key) = unsafe { ((*wr).remote_addr, (*wr).rkey) };
+            let (address, key) = unsafe { (field!(wr, remote_addr), field!(wr, rkey)) };
             Remote { address, key }
         };
         Ok(match self.opcode() {
@@ -410,7 +437,7 @@ impl<'a, Mr, Ah> SendWr<'a, Mr, Ah> {
     unsafe fn fast_reg(&self) -> Result<FastReg<'a, Mr>> {
         let wr = self.raw.cast::<bindings::ib_reg_wr>();
         // SAFETY: By the type invariant this opcode makes it an `ib_reg_wr` with these fields set.
-        let (mr, key, access) = unsafe { ((*wr).mr, (*wr).key, (*wr).access) };
+        let (mr, key, access) = unsafe { (field!(wr, mr), field!(wr, key), field!(wr, access)) };
         if mr.is_null() {
             return Err(EINVAL);
         }
