@@ -10,7 +10,7 @@ import pytest
 
 from lab import kernels, products
 from lab.cache import Failure
-from lab.guest import UVERBS_LEAK, Guest
+from lab.guest import FOREIGN_LEAK, Guest
 from lab.machine import Link, Machine, Options
 
 MISSING_SERIES = pytest.StashKey[dict[str, list[str]]]()
@@ -51,7 +51,7 @@ class Rig:
             ):
                 debug = [guest for guest in self.guests if guest.machine.kernel.name == "debug"]
                 for scan in [guest.start("kmemleak") for guest in debug]:
-                    if leaks := UVERBS_LEAK.sub("", scan.wait(600)):
+                    if leaks := FOREIGN_LEAK.sub("", scan.wait(600)):
                         report = f"kmemleak, in a VM with {self.options}:\n{leaks}"
                         raise LeakError(report, self.tests)
 

@@ -31,8 +31,10 @@ MANA_KO_REPORT = re.compile(
 
 # ib_uverbs lists a new device's methods in a radix tree. If an insertion gets one node and not the
 # next, the first stays empty, and ib_uverbs frees only nodes that lead to an entry.
-UVERBS_LEAK = re.compile(
-    r"^unreferenced object.*\n(?: .*\n)*? +radix_tree_insert\+.*\n +uapi_add_elm\+.*\n(?: .*\n)*",
+# cifs keeps its reference to an smbdirect_mr_io if it cannot send the read or write that has it.
+FOREIGN_LEAK = re.compile(
+    r"^unreferenced object.*\n(?: .*\n)*? +(?:radix_tree_insert\+.*\n +uapi_add_elm"
+    r"|__kmalloc_cache_noprof\+.*\n +smbdirect_connection_create_mr_list)\+.*\n(?: .*\n)*",
     re.MULTILINE,
 )
 

@@ -60,6 +60,9 @@ SURVIVED = {
 @pytest.mark.parametrize("protocol", SURVIVED)
 def test_faults(boot, protocol, role):
     options = {"kernel": "debug", "iommu": True, "stock_peer": protocol.kernel == "stock"}
+    if (protocol, role) == (Rnbd, "client"):
+        # rnbd_client puts a kobj_attribute on a device, which kCFI traps.
+        options["kernel_arguments"] = ("cfi=off",)
     vm, peer = boot("rust", "rust", fresh=True, **options)
     if (protocol, role) == (Rnbd, "server"):
         # The emulated IOMMU cannot map the default 512 buffers before the client gives up.

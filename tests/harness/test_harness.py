@@ -4,7 +4,7 @@
 import pytest
 
 from lab.cache import Failure
-from lab.guest import MANA_KO_REPORT, UVERBS_LEAK
+from lab.guest import FOREIGN_LEAK, MANA_KO_REPORT
 from support.state import restore_addresses
 
 
@@ -45,7 +45,7 @@ def test_the_excused_leak_hides_no_other():
     node = leak("radix_tree_node_alloc", "radix_tree_insert", "uapi_add_elm", "uapi_merge_def")
     entry = leak("__kmalloc_noprof", "uapi_add_elm", "uapi_merge_def")
     other_node = leak("radix_tree_node_alloc", "radix_tree_insert", "add_dma_entry")
-    assert UVERBS_LEAK.sub("", entry + node + other_node + node) == entry + other_node
+    assert FOREIGN_LEAK.sub("", entry + node + other_node + node) == entry + other_node
 
 
 def test_kernel_warning_is_a_problem(boot):
