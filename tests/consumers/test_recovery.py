@@ -3,11 +3,12 @@
 
 import contextlib
 import signal
+import time
 
 import pytest
 
 from lab.cache import Failure
-from lab.consumers import counted
+from lab.consumers import counted, wait_until
 from lab.guest import Guest
 from support.fio import FIO, verified_bytes, verify_disk
 from support.load import Writes, await_progress
@@ -83,8 +84,10 @@ def test_faults(boot, protocol, role):
     session.disconnect()
 
 
-@pytest.mark.parametrize("side", ["client", "server"])
-def test_iser_notices_a_dead_qp_by_its_ping(boot, side):
+@pytest.mark.parametrize(
+    ("side", "has_daemon"), [("client", True), ("server", True), ("client", False)]
+)
+def test_iser_recovers_under_fio_through_iscsid(boot, side, has_daemon):
     session = Iser(*boot("rust", "rust", fresh=True))
     vm, client = getattr(session, side), session.client
     fio = client.start(
@@ -98,9 +101,15 @@ def test_iser_notices_a_dead_qp_by_its_ping(boot, side):
 
     await_io()
     (qp,) = rc_qps(vm)
+    if not has_daemon:
+        client.run("pkill -KILL iscsid")
     vm.model(f"qp-fatal {qp}")
+    if not has_daemon:
+        wait_until(client, "dmesg | grep -q 'detected conn error\\|ping timeout'")
+        time.sleep(10)
+        assert rc_qps(vm) == {qp}
+        client.run("setsid iscsid")
     until(lambda: rc_qps(vm) - {qp}, seconds=50)
     await_io()
     fio.kill(signal.SIGINT)
     assert verified_bytes(fio.wait(check=False))[0] > 0
-    assert "ping timeout" in (client.run("dmesg")) or side == "server"

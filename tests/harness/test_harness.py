@@ -46,6 +46,9 @@ def test_the_excused_leak_hides_no_other():
     entry = leak("__kmalloc_noprof", "uapi_add_elm", "uapi_merge_def")
     other_node = leak("radix_tree_node_alloc", "radix_tree_insert", "add_dma_entry")
     assert FOREIGN_LEAK.sub("", entry + node + other_node + node) == entry + other_node
+    record = leak("__kmalloc_cache_noprof", "smbdirect_connection_create_mr_list")
+    mr = leak("__kmalloc_cache_noprof", "ib_alloc_mr", "smbdirect_connection_create_mr_list")
+    assert FOREIGN_LEAK.sub("", mr + record) == mr
 
 
 def test_kernel_warning_is_a_problem(boot):

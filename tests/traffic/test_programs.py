@@ -96,7 +96,7 @@ def test_ucx_works_only_over_tcp(boot):
     command = "ucx_perftest -l -t tag_bw -n 20 -w 1 -s 65536"
     assert "failed to create UD QP" in vm.start(command).wait(check=False)
     assert "Transport: rc_verbs" not in vm.run("ucx_info -d")
-    assert re.search(r"^Final: +20 ", vm.run(f"UCX_TLS=^ib {command}"), re.MULTILINE)
+    assert re.search(r"^Final: +20 ", vm.run(f"UCX_TLS=tcp,sm,self {command}"), re.MULTILINE)
 
 
 def test_open_mpi(boot):
