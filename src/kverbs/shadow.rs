@@ -39,12 +39,8 @@ impl Fifo for WrFifo {
     }
 
     #[inline(always)]
-    fn push<'r>(
-        &'r mut self,
-        id: NewWrId<'r>,
-        wqe: ShadowWqe,
-    ) -> Result<&'r mut ShadowWqe, PostError> {
-        self.0.push(id, wqe).ok_or(PostError::Full)
+    fn push<'r>(&'r mut self, id: NewWrId<'r>, wqe: ShadowWqe) -> Result<(), PostError> {
+        self.0.push(id, wqe).map(drop).ok_or(PostError::Full)
     }
 
     #[inline(always)]

@@ -87,6 +87,8 @@ struct Sequence {
     managed_retired: u32,
     /// Whether the latest request went to the MMQ.
     after_management: bool,
+    /// Whether the MMQ or the requester RQ has had a WQE since the last doorbells.
+    has_side_wqes: bool,
     /// Whether a PSN doorbell still awaits its CQE. One does while any packet is unacknowledged.
     is_armed: bool,
     /// The error of the packet after the acknowledged one, if the device has failed at that.
@@ -241,7 +243,7 @@ impl<H: Host> ConnectedQueue<H> {
 
         let words = [control, ssn, a, b, c, d, extra, fsn];
         if is_read {
-            sequence.reads = rsn;
+            (sequence.reads, sequence.has_side_wqes) = (rsn, true);
             self.read.put_receive(header::CHECK_SN, [psn, ssn], sges);
             let bits = bits | header::CHECK_RSN;
             self.ring
@@ -288,7 +290,7 @@ impl<H: Host> ConnectedQueue<H> {
         };
         self.shadow.fifo.push(id, wqe)?;
         sequence.managed = sequence.managed.wrapping_add(1);
-        sequence.after_management = true;
+        (sequence.after_management, sequence.has_side_wqes) = (true, true);
 
         bits |= u32::from(flags.fence) * (header::FENCE | header::EXTENDED_FENCE);
         let signalled = u32::from(flags.signalled) * oob::SIGNALLED;
@@ -308,8 +310,11 @@ impl<H: Host> ConnectedQueue<H> {
     /// Rings the doorbells. An SQ WQE may depend on either other ring, so the SQ's is last.
     #[inline(always)]
     pub(super) fn ring_doorbell(&mut self, doorbells: &H::Doorbells) {
-        self.read.ring_doorbell(doorbells, Register::Receive, 0);
-        self.management.ring_doorbell(doorbells, Register::Send, 0);
+        if self.sequence.has_side_wqes {
+            self.sequence.has_side_wqes = false;
+            self.read.ring_doorbell(doorbells, Register::Receive, 0);
+            self.management.ring_doorbell(doorbells, Register::Send, 0);
+        }
         if self.ring.ring_doorbell(doorbells, Register::Send, 0) && !self.sequence.is_armed {
             self.arm(doorbells);
         }

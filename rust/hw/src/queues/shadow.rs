@@ -77,16 +77,12 @@ pub trait Fifo {
     /// The index of the oldest entry.
     fn tail(&self) -> u32;
 
-    /// Appends an entry and returns its [`ShadowWqe`].
+    /// Appends an entry.
     ///
     /// # Errors
     ///
     /// [`PostError::Full`] if the FIFO has no room.
-    fn push<'r>(
-        &'r mut self,
-        id: Self::NewId<'r>,
-        wqe: ShadowWqe,
-    ) -> Result<&'r mut ShadowWqe, PostError>;
+    fn push<'r>(&'r mut self, id: Self::NewId<'r>, wqe: ShadowWqe) -> Result<(), PostError>;
 
     /// The entry at `index`, if there is one.
     fn get(&self, index: u32) -> Option<&ShadowWqe>;
@@ -141,7 +137,7 @@ impl<F: Fifo> ShadowQueue<F> {
             opcode,
             ..ShadowWqe::default()
         };
-        self.fifo.push(id, wqe).map(drop)
+        self.fifo.push(id, wqe)
     }
 
     #[inline(always)]

@@ -152,12 +152,12 @@ impl Fifo for Ids {
         self.tail
     }
 
-    fn push(&mut self, id: u64, wqe: ShadowWqe) -> Result<&mut ShadowWqe, PostError> {
+    fn push(&mut self, id: u64, wqe: ShadowWqe) -> Result<(), PostError> {
         if self.entries.len() == self.depth as usize {
             return Err(PostError::Full);
         }
         self.entries.push_back((id, wqe));
-        Ok(&mut self.entries.back_mut().unwrap().1)
+        Ok(())
     }
 
     fn get(&self, index: u32) -> Option<&ShadowWqe> {
