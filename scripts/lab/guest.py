@@ -29,6 +29,14 @@ MANA_KO_REPORT = re.compile(
     re.MULTILINE,
 )
 
+# ib_isert syncs a send descriptor before it maps it. rnbd_client puts a kobj_attribute on a device.
+CONSUMER_REPORT = re.compile(
+    r"^.*(?:DMA-API: .* sync DMA memory it has not allocated.*\n(?:(?!.*end trace).*\n)*?"
+    r".*\]  isert_create_send_desc\+|CFI failure .*target: rnbd_clt_map_device_store\+)"
+    r".*\n(?:.*\n)*?.*end trace.*",
+    re.MULTILINE,
+)
+
 # ib_uverbs lists a new device's methods in a radix tree. If an insertion gets one node and not the
 # next, the first stays empty, and ib_uverbs frees only nodes that lead to an entry.
 # cifs keeps its reference to an smbdirect_mr_io if it cannot send the read or write that has it.
@@ -156,7 +164,7 @@ class Guest:
             self._flush_console()
         found = []
         text = "\n".join(line for line in self._console.news() if "lab: mark" not in line)
-        lines = MANA_KO_REPORT.sub("", text).splitlines()
+        lines = CONSUMER_REPORT.sub("", MANA_KO_REPORT.sub("", text)).splitlines()
         if report := [*itertools.dropwhile(lambda line: not KERNEL_REPORT.search(line), lines)]:
             found.append("\n".join([f"{self.name}: the kernel reported:", *report[:200]]))
         for model, log in zip(self.machine.models, self._model_logs, strict=True):

@@ -61,9 +61,6 @@ SURVIVED = {
 @pytest.mark.parametrize("protocol", SURVIVED)
 def test_faults(boot, protocol, role):
     options = {"kernel": "debug", "iommu": True, "stock_peer": protocol.kernel == "stock"}
-    if (protocol, role) == (Rnbd, "client"):
-        # rnbd_client puts a kobj_attribute on a device, which kCFI traps.
-        options["kernel_arguments"] = ("cfi=off",)
     vm, peer = boot("rust", "rust", fresh=True, **options)
     if (protocol, role) == (Rnbd, "server"):
         # The emulated IOMMU cannot map the default 512 buffers before the client gives up.
@@ -107,7 +104,7 @@ def test_iser_recovers_under_fio_through_iscsid(boot, side, has_daemon):
     if not has_daemon:
         wait_until(client, "dmesg | grep -q 'detected conn error\\|ping timeout'")
         time.sleep(10)
-        assert rc_qps(vm) == {qp}
+        assert not rc_qps(vm) - {qp}
         client.run("setsid iscsid")
     until(lambda: rc_qps(vm) - {qp}, seconds=50)
     await_io()

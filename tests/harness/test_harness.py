@@ -4,7 +4,7 @@
 import pytest
 
 from lab.cache import Failure
-from lab.guest import FOREIGN_LEAK, MANA_KO_REPORT
+from lab.guest import CONSUMER_REPORT, FOREIGN_LEAK, MANA_KO_REPORT
 from support.state import restore_addresses
 
 
@@ -49,6 +49,19 @@ def test_the_excused_leak_hides_no_other():
     record = leak("__kmalloc_cache_noprof", "smbdirect_connection_create_mr_list")
     mr = leak("__kmalloc_cache_noprof", "ib_alloc_mr", "smbdirect_connection_create_mr_list")
     assert FOREIGN_LEAK.sub("", mr + record) == mr
+
+
+def test_the_excused_reports_of_consumers_hide_no_other():
+    def report(head: str, caller: str) -> str:
+        lines = [head, "WARNING: CPU#1", f" {caller}+0xeb/0x150", "---[ end trace 0000 ]---"]
+        return "".join(f"[   30.149035] {line}\n" for line in lines)
+
+    sync = "DMA-API: mana 0000:00:04.0: device driver tries to sync DMA memory it has not allocated"
+    cfi = "CFI failure at dev_attr_store+0x6b/0xc8 (target: {}+0x0/0x748)"
+    theirs = report(sync, "isert_create_send_desc")
+    theirs += report(cfi.format("rnbd_clt_map_device_store"), "sysfs_kf_write")
+    ours = report(sync, "post_send") + report(cfi.format("poll_cq"), "sysfs_kf_write")
+    assert CONSUMER_REPORT.sub("", ours + theirs + ours) == f"{ours}\n\n{ours}"
 
 
 def test_kernel_warning_is_a_problem(boot):
