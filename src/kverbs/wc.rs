@@ -36,6 +36,18 @@ impl<'a, 'b> Slice<'a, 'b> {
         }
     }
 
+    /// Lets `work` use a copy of the slice. The slice itself can then stay in registers.
+    #[inline(always)]
+    pub(super) fn lend<R>(&mut self, work: impl FnOnce(&mut Slice<'_, 'b>) -> R) -> R {
+        let mut copy = Slice {
+            out: self.out,
+            ..*self
+        };
+        let result = work(&mut copy);
+        self.steps = copy.steps;
+        result
+    }
+
     #[inline(always)]
     pub(super) fn has_room(&self) -> bool {
         self.out.room() > self.reserved

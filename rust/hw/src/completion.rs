@@ -55,6 +55,17 @@ pub(crate) enum Origin {
     Responder,
 }
 
+/// What an error CQE says. It fits in a register, so that a poll need not keep its CQE in memory.
+#[derive(Clone, Copy)]
+pub(crate) struct ErrorCqe {
+    pub(crate) error: VendorError,
+    pub(crate) is_from_send_queue: bool,
+    /// Valid on an RC QP only.
+    pub(crate) origin: Origin,
+    /// The PSN or FSN that failed.
+    pub(crate) number: u32,
+}
+
 /// CQE types. The comments give their names in rdma-core's `providers/mana/gdma.h`.
 pub(crate) mod cqe_type {
     /// `CQE_TYPE_UD_SEND`: a UD send or receive has completed.
@@ -102,7 +113,8 @@ impl Cqe {
     /// Returns the origin of an RC QP's CQE.
     ///
     /// The `is_sq` bit and the low two bits of the queue id tell the QP's five queues apart.
-    pub(crate) fn connected_origin(&self) -> Origin {
+    #[inline(always)]
+    fn connected_origin(&self) -> Origin {
         match (self.is_from_send_queue(), self.trailer & queue_type::MASK) {
             (true, queue_type::REQUESTER_SQ) | (false, queue_type::REQUESTER_RQ) => {
                 Origin::Requester
@@ -157,8 +169,14 @@ impl Cqe {
         (code != 0).then_some(VendorError(code as u16))
     }
 
-    pub(crate) fn error(&self) -> VendorError {
-        VendorError(((self.word(0) >> VENDOR_ERROR_SHIFT) & VENDOR_ERROR_MASK) as u16)
+    #[inline(always)]
+    pub(crate) fn as_error(&self) -> ErrorCqe {
+        ErrorCqe {
+            error: VendorError(((self.word(0) >> VENDOR_ERROR_SHIFT) & VENDOR_ERROR_MASK) as u16),
+            is_from_send_queue: self.is_from_send_queue(),
+            origin: self.connected_origin(),
+            number: self.number(),
+        }
     }
 }
 
@@ -234,6 +252,8 @@ pub struct CompletionRing<M> {
     id: CqId,
     /// log2 of the number of entries.
     order: u32,
+    /// How far the consumer index may run ahead of `doorbell_index`: three laps.
+    max_unreported: i32,
     /// The consumer index: the next CQE to read. The memory's bookmark follows it, with the lap as
     /// its tag.
     head: u32,
@@ -251,6 +271,7 @@ impl<M: Memory> CompletionRing<M> {
             memory,
             id,
             order: entries.trailing_zeros(),
+            max_unreported: (entries * (LAPS / 2 - 1)) as i32,
             head: entries,
             doorbell_index: entries - 1,
             overrun: false,
@@ -280,6 +301,7 @@ impl<M: Memory> CompletionRing<M> {
     }
 
     /// Returns how many CQEs have been consumed, modulo 2^32.
+    #[inline]
     pub fn consumed(&self) -> u32 {
         self.head.wrapping_sub(self.entries())
     }
@@ -362,7 +384,7 @@ impl<M: Memory> CompletionRing<M> {
     /// that range. The caller must call this at least once for each lap that it consumes.
     #[inline]
     pub fn update_consumer_index(&mut self, doorbells: &impl Doorbells) {
-        if self.consumed_since_doorbell() >= (LAPS / 2 - 1).wrapping_shl(self.order) as i32 {
+        if self.consumed_since_doorbell() >= self.max_unreported {
             // Report the index of a consumed CQE. A later arm at `head` then has a new index, which
             // the device requires.
             self.ring_doorbell(doorbells, self.head.wrapping_sub(1), false);

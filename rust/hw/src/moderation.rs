@@ -7,7 +7,7 @@
 //! costs a timer interrupt and some latency even if no completion arrives. The driver therefore
 //! backs off exponentially while holds collect too few completions.
 
-/// A hold was worthwhile if at least this many completions were polled after it.
+/// A hold was worthwhile if at least this many CQEs were polled after it.
 const WORTHWHILE: u32 = 2;
 
 /// The shortest hold, in microseconds.
@@ -25,8 +25,8 @@ pub struct Moderation {
     period_us: u16,
     /// Whether the previous arm was held.
     held: bool,
-    /// The number of completions polled since the previous arm.
-    gathered: u32,
+    /// The number of CQEs that had been consumed at the previous arm.
+    consumed: u32,
     /// The length of the next backoff, in arms. It applies after a hold that was not worthwhile.
     pause: u8,
     /// The number of arms left in the current backoff.
@@ -45,19 +45,16 @@ impl Moderation {
         }
     }
 
-    /// Records that a poll returned `completions` completions.
-    #[inline]
-    pub fn polled(&mut self, completions: u32) {
-        self.gathered = self.gathered.wrapping_add(completions);
-    }
-
     /// Returns how many microseconds to delay this arm, or `None` to ring the doorbell now.
+    ///
+    /// `consumed` counts the CQEs that have been polled, modulo 2^32.
     #[inline]
-    pub fn hold(&mut self) -> Option<u16> {
+    pub fn hold(&mut self, consumed: u32) -> Option<u16> {
         if self.period_us == 0 {
             return None;
         }
-        if core::mem::take(&mut self.gathered) >= WORTHWHILE && self.held {
+        let gathered = consumed.wrapping_sub(core::mem::replace(&mut self.consumed, consumed));
+        if gathered >= WORTHWHILE && self.held {
             self.pause = 0;
         } else if self.held {
             self.passes = self.pause;

@@ -12,7 +12,7 @@ pub use receive::ReceiveQueue;
 pub use shadow::{Fifo, ShadowQueue, ShadowWqe};
 
 use crate::{
-    completion::{cqe_type, CompletionRing, Cqe, Origin},
+    completion::{cqe_type, CompletionRing, Cqe, ErrorCqe, Origin},
     id::{Psn, QueueGroup},
     ring::{Doorbells, Memory},
     status::VendorError,
@@ -393,7 +393,7 @@ impl<H: Host> WorkQueues<H> {
     #[inline(always)]
     fn complete(&mut self, cqe: &Cqe, sides: Sides, sink: &mut impl Sink<H::Fifo>) -> Used {
         if cqe.kind() == cqe_type::ERROR {
-            self.record_error(*cqe);
+            self.record_error(cqe.as_error());
             return Used::ForError;
         }
         match &mut self.send {
@@ -428,20 +428,20 @@ impl<H: Host> WorkQueues<H> {
     }
 
     #[cold]
-    fn record_error(&mut self, cqe: Cqe) {
-        let error = cqe.error();
-        if self.record_gsi_error(error, cqe.is_from_send_queue()) {
+    fn record_error(&mut self, cqe: ErrorCqe) {
+        let error = cqe.error;
+        if self.record_gsi_error(error, cqe.is_from_send_queue) {
             return;
         }
-        match (&mut self.send, cqe.connected_origin()) {
-            (SendQueue::Datagram(queue), _) if cqe.is_from_send_queue() => {
+        match (&mut self.send, cqe.origin) {
+            (SendQueue::Datagram(queue), _) if cqe.is_from_send_queue => {
                 queue.shadow.blame_oldest(error);
             }
             (SendQueue::Connected(queue), Origin::Requester) => {
-                queue.blame_packet(Psn(cqe.number()), error);
+                queue.blame_packet(Psn(cqe.number), error);
             }
             (SendQueue::Connected(queue), Origin::MemoryManagement) => {
-                queue.blame_managed(cqe.number(), error);
+                queue.blame_managed(cqe.number, error);
             }
             _ => self.receive.shadow.blame_oldest(error),
         }

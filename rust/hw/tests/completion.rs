@@ -118,10 +118,7 @@ fn a_ring_serves_again_after_it_has_skipped_an_overrun() {
 }
 
 fn holds(mut moderation: Moderation, batch: u32) -> usize {
-    let arms = (0..1000).filter_map(|_| {
-        moderation.polled(batch);
-        moderation.hold()
-    });
+    let arms = (0..1000).filter_map(|arm| moderation.hold(arm * batch));
     arms.count()
 }
 

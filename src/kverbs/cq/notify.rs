@@ -99,7 +99,7 @@ impl CqDatapath {
         if self.0.flush_list.has_work() {
             self.0.start(Delta::ZERO);
         } else if !state.is_arm_delayed {
-            match state.moderation.hold() {
+            match state.moderation.hold(state.ring.consumed()) {
                 Some(period_us) => self.delay_arm(state, period_us),
                 None => return state.ring.arm(&state.doorbells),
             }

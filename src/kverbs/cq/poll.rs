@@ -27,29 +27,39 @@ impl CqDatapath {
         if !self.0.has_completions() && self.0.request.read_once() != request::AFTER_POLL {
             return;
         }
-        // Interrupts come on between two slices.
-        let mut first = None;
-        while self.poll_slice(out, &mut first) {}
+        if self.poll_slice(out, |_| true) {
+            self.poll_more_slices(out);
+        }
     }
 
-    /// Returns whether the poll needs another slice. `first` is for the slices of one poll.
+    /// Goes on with a long poll, for at most one lap. Interrupts come on between two slices.
+    ///
+    /// A faulty device could keep the ring full of CQEs that complete nothing.
+    #[cold]
+    fn poll_more_slices(&self, out: &mut Completions<'_>) {
+        let mut first = None;
+        while self.poll_slice(out, |CqState { ring, .. }| {
+            let first = *first.get_or_insert(ring.consumed());
+            ring.consumed().wrapping_sub(first) < ring.entries()
+        }) {}
+    }
+
+    /// Returns whether the poll needs another slice, and `may_go_on` allows it.
     #[inline(always)]
-    fn poll_slice(&self, out: &mut Completions<'_>, first: &mut Option<u32>) -> bool {
+    fn poll_slice(
+        &self,
+        out: &mut Completions<'_>,
+        may_go_on: impl FnOnce(&CqState) -> bool,
+    ) -> bool {
         self.0.state.with(
             #[inline(always)]
             |state| {
-                let room = out.room();
-                let is_drained = self.drain(state, &mut Slice::new(out));
+                let is_unfinished = !self.drain(state, &mut Slice::new(out)) && out.room() != 0;
                 state.ring.update_consumer_index(&state.doorbells);
-                state.moderation.polled(room.wrapping_sub(out.room()));
                 if self.0.request.read_once() == request::AFTER_POLL {
                     self.request_event(state);
                 }
-                // A faulty device could keep the ring full of CQEs that complete nothing.
-                let consumed = state.ring.consumed();
-                !is_drained
-                    && out.room() != 0
-                    && consumed.wrapping_sub(*first.get_or_insert(consumed)) < state.ring.entries()
+                is_unfinished && may_go_on(state)
             },
         )
     }
@@ -58,7 +68,7 @@ impl CqDatapath {
     #[inline(always)]
     fn drain(&self, state: &mut CqState, slice: &mut Slice<'_, '_>) -> bool {
         while slice.has_room() {
-            if self.0.flush_list.has_work() && !self.flush(state, slice) {
+            if self.0.flush_list.has_work() && !slice.lend(|slice| self.flush(state, slice)) {
                 break;
             }
             let polled = match state.ring.peek() {

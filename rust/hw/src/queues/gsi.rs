@@ -72,7 +72,7 @@ impl<H: Host> WorkQueues<H> {
     }
 
     /// Retires the send that `cqe` names and all earlier ones, starting with the dropped sends.
-    #[cold]
+    #[inline(always)]
     pub(super) fn complete_gsi_send(&mut self, cqe: Cqe, sink: &mut impl Sink<H::Fifo>) -> Used {
         if let Some(queue) = self.gsi_queue() {
             if !(queue.shadow.retire_dropped(sink) && queue.complete(&cqe, sink)) {

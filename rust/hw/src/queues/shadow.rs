@@ -212,6 +212,7 @@ impl<F: Fifo> ShadowQueue<F> {
 
     /// Completes the oldest requests for as long as they are dropped GSI sends. Returns `false` if
     /// `sink` ran out of room.
+    #[inline(always)]
     pub(super) fn retire_dropped(&mut self, sink: &mut impl Sink<F>) -> bool {
         while let Some(&oldest) = self.oldest().filter(|it| it.drop_cause().is_some()) {
             if !self.retire(&oldest, oldest.drop_cause(), sink) {

@@ -235,9 +235,10 @@ pub fn requests(bytes: &[u8]) {
 
     let (count, period): (u16, u16) = (input.take(), input.take());
     let (mut moderation, mut passed) = (Moderation::new(count, period), 0);
+    let mut consumed = 0u32;
     while !input.is_empty() {
-        moderation.polled(input.near(7, 1) / 8);
-        match moderation.hold() {
+        consumed = consumed.wrapping_add(input.near(7, 1) / 8);
+        match moderation.hold(consumed) {
             Some(held) => {
                 assert!(count > 1 && period != 0 && held == period.max(8));
                 passed = 0;
