@@ -49,6 +49,7 @@ def test_cq_overrun(boot, kind):
     assert pass_cases(vm, f"{kind}_cq_overrun={following}")
 
 
+@pytest.mark.stress
 def test_overrun_of_a_pooled_cq(boot):
     """ib_core gives the same CQ to the host's next connection."""
     (vm,) = boot("rust", **STRICT)
@@ -87,6 +88,7 @@ def test_busy_cq_does_not_hold_a_flush_up(boot):
     assert 128 < measure(vm, "ud_flush_on_busy_cq")["polls"] <= 130
 
 
+@pytest.mark.stress
 def test_no_event_for_an_object_whose_create_fails(boot):
     """Floods the next CQ id with events, to hit the gap between CREATE_CQ and copy_to_user.
 

@@ -107,7 +107,8 @@ def test_reset_with_live_regions(boot, kernel):
     assert "objects from quarantine" in log.read()
 
 
-@pytest.mark.parametrize("where", ["device", pytest.param("network", marks=pytest.mark.stress)])
+@pytest.mark.stress
+@pytest.mark.parametrize("where", ["device", "network"])
 def test_first_nvme_connect_has_stalled(boot, where):
     """The host's CM request is never sent, or never answered, while the host holds a pooled CQ."""
     (vm,) = boot("rust", **STRICT)
@@ -127,6 +128,7 @@ def test_first_nvme_connect_has_stalled(boot, where):
     assert audit.stop_and_check() == 0
 
 
+@pytest.mark.stress
 def test_signal_does_not_shorten_the_wait_for_nvme(boot):
     (vm,) = boot("rust", **STRICT)
     audit, ledger = Audit(vm), Ledger(vm, vm)

@@ -108,6 +108,7 @@ def test_every_way(boot):
     audit.stop_and_check()
 
 
+@pytest.mark.stress
 def test_idle_controller_is_kept(boot):
     """NVMe's error recovery takes seconds, as on a busy machine, and destroys no QP meanwhile."""
     (vm,) = boot("rust", **STRICT)
