@@ -14,6 +14,7 @@
 mod channel;
 pub mod command;
 pub mod cq_table;
+pub mod cursor;
 mod device;
 pub mod doorbell;
 pub mod eq;

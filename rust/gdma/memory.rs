@@ -10,29 +10,18 @@ use kernel::{
     dma::Coherent,
     page::PAGE_SIZE,
     prelude::*,
-    sync::{aref::ARef, atomic::Atomic, Arc},
+    sync::{aref::ARef, Arc},
 };
 use mana_hw::{address::AddressVector, ring::Memory};
-use rdma::sync::Once;
-
-const BOOKMARK_TAG: usize = 63;
 
 type Page = Coherent<[u64; PAGE_SIZE / 8]>;
 
 /// The pages that the clones of a [`DmaMemory`] share.
 struct Allocation {
     _pages: KVVec<Page>,
-    /// Points to 64 aligned bytes of the pages. Its low bits hold a tag.
-    bookmark: Atomic<*mut u64>,
     /// The device for which the pages are mapped.
     device: ARef<Device>,
 }
-
-// SAFETY: `bookmark` points into `_pages`, which are `Send` and `Sync`, as is `device`.
-unsafe impl Send for Allocation {}
-
-// SAFETY: As above, and `bookmark` is atomic.
-unsafe impl Sync for Allocation {}
 
 /// Zeroed, coherent DMA memory whose size is a power of two. Clones share the same memory.
 ///
@@ -43,7 +32,6 @@ unsafe impl Sync for Allocation {}
 /// - `table` points to the first of the pages in `allocation`.
 /// - The pages cover at least `mask + 1` bytes.
 /// - `mask + 1` is a power of two, and at least one device page.
-/// - Without its tag, `allocation.bookmark` points to 64 aligned bytes in one of the pages.
 #[derive(Clone)]
 pub struct DmaMemory {
     table: *const Page,
@@ -77,12 +65,11 @@ impl DmaMemory {
         let table = pages.as_ptr();
         let device: &Device = gdma.parent();
         let allocation = Allocation {
-            bookmark: Atomic::new(pages[0].as_mut_ptr().cast()),
             _pages: pages,
             device: device.into(),
         };
         // INVARIANT: `size` was checked above, and `count` pages cover it. Moving the vector does
-        // not move its elements, and nothing changes it afterwards. The bookmark is at a page.
+        // not move its elements, and nothing changes it afterwards.
         Ok(Self {
             table,
             mask: size - 1,
@@ -150,27 +137,6 @@ impl Memory for DmaMemory {
         // SAFETY: `words` returned `N` aligned words in a page that `self` owns, and `index` is
         // below `N`.
         core::array::from_fn(|index| unsafe { from.add(index).read_volatile() })
-    }
-
-    #[inline(always)]
-    fn set_bookmark(&self, offset: u32, tag: u32) {
-        // INVARIANT: `words` returns 64 aligned bytes in one page, so the tag's bits are free.
-        let line = self.words::<8>(offset);
-        let bookmark = line.wrapping_byte_add(tag as usize & BOOKMARK_TAG);
-        self.allocation.bookmark.write_once(bookmark);
-    }
-
-    #[inline(always)]
-    fn read_bookmark<const FIRST: usize, const N: usize>(&self) -> ([u64; N], u32) {
-        const { assert!(FIRST + N <= 8) };
-        let bookmark = self.allocation.bookmark.read_once();
-        let line = bookmark.map_addr(|address| address & !BOOKMARK_TAG);
-        // SAFETY: By the type invariant, `line` points to 8 words in a page that `self` owns.
-        let read = |index| unsafe { line.add(FIRST + index).read_volatile() };
-        (
-            core::array::from_fn(read),
-            (bookmark.addr() & BOOKMARK_TAG) as u32,
-        )
     }
 
     #[inline(always)]

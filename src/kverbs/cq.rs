@@ -6,27 +6,32 @@ mod notify;
 mod poll;
 mod qp_index;
 
-use super::{datapath::QpDatapath, flush::FlushList};
+use super::{datapath::QpDatapath, flush::FlushList, shadow::CqRing};
 use crate::{
     common::nic::Nic,
     rnic::{self, adapter::Adapter, cq::FirmwareCq},
 };
-use gdma::{doorbell::KernelDoorbells, memory::DmaMemory, region::DmaRegion, vector::AttachedCq};
+use gdma::{
+    cursor::{DmaCursor, DmaFollower},
+    doorbell::KernelDoorbells,
+    memory::DmaMemory,
+    region::DmaRegion,
+    vector::AttachedCq,
+};
 use kernel::{
     prelude::*,
-    rbtree::RBTreeNode,
     sync::{atomic::Atomic, Arc},
     time::Delta,
 };
 use mana_hw::{
     command::queue::CreateCq,
-    completion::{CompletionRing, RingWatch},
-    id::{CqHandle, CqId, QueueGroup},
+    completion::RingWatch,
+    id::{CqHandle, QueueGroup},
     moderation::Moderation,
     queues::Sides,
 };
 use notify::request;
-use qp_index::QpIndex;
+use qp_index::{QpIndex, Reservation};
 use rdma::{
     event::CqEvents,
     restrack::DriverAttrs,
@@ -51,7 +56,8 @@ impl KernelCq {
         let memory = DmaMemory::new(&nic.gdma, size)?;
         let region = DmaRegion::from_dma_memory(&nic.gdma, &memory)?;
         let (object, id) = rnic::cq::create(nic, adapter, region, attr.vector, doorbells.page())?;
-        let datapath = CqDatapath::new(memory, id, doorbells, attr.events)?;
+        let ring = CqRing::new(DmaCursor::new(memory)?, doorbells, id);
+        let datapath = CqDatapath::new(ring, attr.events)?;
         let handler = KBox::new(datapath.clone(), GFP_KERNEL)?;
         Ok(Self {
             attached: nic.attach_cq::<CreateCq>(vector, id, Some(handler))?,
@@ -72,8 +78,7 @@ impl KernelCq {
 }
 
 struct CqState {
-    ring: CompletionRing<DmaMemory>,
-    doorbells: KernelDoorbells,
+    ring: CqRing,
     /// The QPs that complete on this CQ, each under its send and its receive queue group.
     qps: QpIndex,
     moderation: Moderation,
@@ -91,7 +96,7 @@ struct CqInner {
     state: IrqSaveLock<CqState>,
     #[pin]
     flush_list: FlushList,
-    watch: RingWatch<DmaMemory>,
+    watch: RingWatch<DmaFollower>,
     /// The consumer's [request] for a completion event.
     request: Atomic<u32>,
     events: CqEvents,
@@ -110,18 +115,11 @@ impl CqInner {
 pub(crate) struct CqDatapath(Arc<Timer<CqInner>>);
 
 impl CqDatapath {
-    fn new(
-        memory: DmaMemory,
-        id: CqId,
-        doorbells: KernelDoorbells,
-        events: CqEvents,
-    ) -> Result<Self> {
-        let ring = CompletionRing::new(memory, id);
+    fn new(ring: CqRing, events: CqEvents) -> Result<Self> {
         let watch = ring.watch();
         let state = CqState {
             qps: QpIndex::new(ring.entries())?,
             ring,
-            doorbells,
             moderation: Moderation::default(),
             is_arm_delayed: false,
             is_error_pending: false,
@@ -171,14 +169,12 @@ impl CqDatapath {
         qp: &Arc<QpDatapath>,
         sides: Sides,
     ) -> Result {
-        let nodes = groups.map(|group| RBTreeNode::new(group, (qp.clone(), sides), GFP_KERNEL));
-        let [send, receive] = nodes;
-        let (send, receive) = (send?, receive?);
+        let (send, receive) = (Reservation::new(GFP_KERNEL)?, Reservation::new(GFP_KERNEL)?);
         // An earlier QP with these ids may have left CQEs behind, if firmware did not reset it.
         self.discard_cqes(groups);
         self.0.state.with(|state| {
-            state.qps.insert(groups[0], send);
-            state.qps.insert(groups[1], receive);
+            state.qps.insert(groups[0], (qp.clone(), sides), send);
+            state.qps.insert(groups[1], (qp.clone(), sides), receive);
         });
         Ok(())
     }
@@ -194,7 +190,7 @@ impl CqDatapath {
     pub(super) fn discard_cqes(&self, groups: [QueueGroup; 2]) {
         self.0.state.with(|state| {
             let before = state.ring.consumed();
-            state.ring.discard(&state.doorbells, groups);
+            state.ring.discard(groups);
             // Each remaining CQE has moved up by at most the number of CQEs that were removed.
             let removed = state.ring.consumed().wrapping_sub(before);
             state.flush_after = state.flush_after.wrapping_add(removed);

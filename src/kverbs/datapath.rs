@@ -7,14 +7,14 @@ use super::{
     control::QpControl,
     cq::CqDatapath,
     qp::KernelQpAttr,
-    shadow::KernelHost,
+    shadow::{CqRing, KernelHost},
     wc::{Slice, WcWriter},
 };
 use crate::{
     common::mr::Mr,
     rnic::{addresses::Addresses, qp_table::FaultHandler},
 };
-use gdma::{memory::DmaMemory, Gdma};
+use gdma::Gdma;
 use kernel::{
     prelude::*,
     sync::{
@@ -23,7 +23,7 @@ use kernel::{
     },
 };
 use mana_hw::{
-    completion::{CompletionRing, Cqe},
+    cqe::Trailer,
     key::MemoryKey,
     queues::{
         connected::{ConnectedQueue, Management, Remote, Transfer},
@@ -347,9 +347,9 @@ impl QpDatapath {
     #[inline(always)]
     pub(super) fn poll(
         &self,
-        ring: &mut CompletionRing<DmaMemory>,
-        first: Cqe,
-        sides: Sides,
+        ring: &mut CqRing,
+        first: Trailer,
+        sides: &Sides,
         slice: &mut Slice<'_, '_>,
     ) -> Polled {
         self.queues.with_nested(

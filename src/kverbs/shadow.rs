@@ -2,10 +2,15 @@
 
 //! The kernel's types for the work queues of [`mana_hw::queues`], which has no kernel import.
 
-use gdma::{doorbell::KernelDoorbells, memory::DmaMemory};
+use gdma::{cursor::DmaCursor, doorbell::KernelDoorbells, memory::DmaMemory};
 use kernel::prelude::*;
-use mana_hw::queues::{Fifo, Host, PostError, ShadowWqe};
+use mana_hw::{
+    completion::CompletionRing,
+    queues::{Fifo, Host, PostError, ShadowWqe},
+};
 use rdma::datapath::outstanding::{NewWrId, Outstanding, QueuePermit, WrId};
+
+pub(super) type CqRing = CompletionRing<DmaCursor, KernelDoorbells>;
 
 pub(super) enum KernelHost {}
 

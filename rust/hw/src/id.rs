@@ -88,10 +88,10 @@ impl QueueGroup {
         [Self::of_send(send), Self::of_receive(receive)]
     }
 
-    /// Returns a number that counts up with the ids. A send and a receive group may share it.
+    /// Returns a number that counts up with the ids. It is odd for a send group, and even otherwise.
     #[inline]
     pub fn number(self) -> u32 {
-        self.0 >> 2
+        (self.0 >> 1) | (self.0 >> Self::SEND.ilog2())
     }
 
     /// Returns the group of the queue that a CQE's last 32-bit word names.

@@ -17,6 +17,8 @@ pub mod abi;
 pub mod address;
 pub mod command;
 pub mod completion;
+pub mod cqe;
+pub mod cursor;
 pub mod fast_mr;
 pub mod id;
 pub mod key;

@@ -12,7 +12,9 @@ pub use receive::ReceiveQueue;
 pub use shadow::{Fifo, ShadowQueue, ShadowWqe};
 
 use crate::{
-    completion::{cqe_type, CompletionRing, Cqe, ErrorCqe, Origin},
+    completion::{CompletionRing, NoCqe},
+    cqe::{cqe_type, Cqe, ErrorCqe, Origin, Trailer},
+    cursor::Cursor,
     id::{Psn, QueueGroup},
     ring::{Doorbells, Memory},
     status::VendorError,
@@ -163,6 +165,8 @@ enum State {
 pub enum Polled {
     /// The ring has no more CQEs.
     Empty,
+    /// The ring has overrun.
+    Overrun,
     /// The next CQE is another QP's.
     OtherQp,
     /// The sink has no room or no step left.
@@ -170,6 +174,16 @@ pub enum Polled {
     /// It has consumed an error CQE. A GSI QP is then paused, and any other QP has failed. Both
     /// sides need [`WorkQueues::flush`].
     Error,
+}
+
+impl From<NoCqe> for Polled {
+    #[inline(always)]
+    fn from(reason: NoCqe) -> Self {
+        match reason {
+            NoCqe::Empty => Self::Empty,
+            NoCqe::Overrun => Self::Overrun,
+        }
+    }
 }
 
 /// How far a CQE was processed.
@@ -361,16 +375,16 @@ impl<H: Host> WorkQueues<H> {
     #[inline(always)]
     pub fn poll(
         &mut self,
-        ring: &mut CompletionRing<H::Memory>,
-        first: Cqe,
-        sides: Sides,
+        ring: &mut CompletionRing<impl Cursor, impl Doorbells>,
+        first: Trailer,
+        sides: &Sides,
         sink: &mut impl Sink<H::Fifo>,
     ) -> Polled {
-        let mut cqe = first;
+        let mut trailer = first;
         loop {
             // A CQE can complete more requests than there is room for. It then stays in the
             // ring, and the next poll reads it again.
-            match self.complete(&cqe, sides, sink) {
+            match self.complete(&ring.read(trailer), sides, sink) {
                 Used::Partly => return Polled::Paused,
                 Used::Fully => ring.advance(),
                 Used::ForError => {
@@ -382,16 +396,16 @@ impl<H: Host> WorkQueues<H> {
                 return Polled::Paused;
             }
             match ring.peek() {
-                None => return Polled::Empty,
-                Some(_) if !sink.step() => return Polled::Paused,
-                Some(next) if self.groups.contains(&next.group()) => cqe = next,
-                Some(_) => return Polled::OtherQp,
+                Err(reason) => return reason.into(),
+                Ok(_) if !sink.step() => return Polled::Paused,
+                Ok(next) if self.groups.contains(&next.group()) => trailer = next,
+                Ok(_) => return Polled::OtherQp,
             }
         }
     }
 
     #[inline(always)]
-    fn complete(&mut self, cqe: &Cqe, sides: Sides, sink: &mut impl Sink<H::Fifo>) -> Used {
+    fn complete(&mut self, cqe: &Cqe, sides: &Sides, sink: &mut impl Sink<H::Fifo>) -> Used {
         if cqe.kind() == cqe_type::ERROR {
             self.record_error(cqe.as_error());
             return Used::ForError;

@@ -24,14 +24,6 @@ pub trait Memory {
     /// Reads the words at `offset`.
     fn read<const N: usize>(&self, offset: u32) -> [u64; N];
 
-    /// Moves the bookmark to `offset`, a multiple of 64, and gives it a `tag` below 64.
-    ///
-    /// Clones share the bookmark. It spares the reader of a ring the arithmetic of an offset.
-    fn set_bookmark(&self, offset: u32, tag: u32);
-
-    /// Reads `N` words from word `FIRST` of the bookmark's 64 bytes. Also returns the tag.
-    fn read_bookmark<const FIRST: usize, const N: usize>(&self) -> ([u64; N], u32);
-
     /// Orders earlier reads before later reads, as `dma_rmb()` does.
     fn read_barrier(&self);
 }

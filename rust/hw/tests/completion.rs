@@ -5,6 +5,7 @@
 mod rig;
 
 use mana_hw::{
+    completion::NoCqe,
     id::{QueueGroup, QueueId},
     moderation::Moderation,
 };
@@ -19,19 +20,19 @@ fn group(id: u32) -> QueueGroup {
 
 #[test]
 fn an_arm_says_when_it_skips_an_unread_entry() {
-    let (mut cq, bells) = (Cq::new(ENTRIES), Bells::default());
+    let mut cq = Cq::new(ENTRIES);
     let watch = cq.ring.watch();
-    assert!(watch.is_empty() && !cq.ring.arm(&bells));
+    assert!(watch.is_empty() && !cq.ring.arm());
     cq.produce(RQ, [0; 5]);
-    assert!(!watch.is_empty() && cq.ring.arm(&bells));
+    assert!(!watch.is_empty() && cq.ring.arm());
     cq.ring.advance();
-    assert!(watch.is_empty() && !cq.ring.arm(&bells));
+    assert!(watch.is_empty() && !cq.ring.arm());
 }
 
 #[test]
 fn an_armed_ring_never_sleeps_through_an_entry() {
     for_seeds(100, |rng| {
-        let (mut cq, bells) = (Cq::new(ENTRIES), Bells::default());
+        let mut cq = Cq::new(ENTRIES);
         // The device's state: the last doorbell index, unwrapped, and whether the CQ is armed.
         let (mut index, mut armed) = (ENTRIES - 1, false);
         // The producer index at the time of an arm that has not had its event yet.
@@ -39,18 +40,17 @@ fn an_armed_ring_never_sleeps_through_an_entry() {
         let (mut head, arm_rate) = (ENTRIES, rng.choice([3, 30, 3000]).unwrap());
         for _ in 0..5000 {
             if rng.u32(..arm_rate) == 0 {
-                cq.ring.arm(&bells);
+                cq.ring.arm();
                 waiting_since = Some(cq.produced);
             } else if rng.bool() && cq.produced - head < ENTRIES {
                 cq.produce(RQ, [0; 5]);
             } else {
-                while rng.u8(..3) != 0 && cq.ring.peek().is_some() {
+                while rng.u8(..3) != 0 && cq.ring.peek().is_ok() {
                     cq.ring.advance();
                     head += 1;
                 }
-                cq.ring.update_consumer_index(&bells);
             }
-            for (_, _, position) in bells.take() {
+            for (_, _, position) in cq.bells.take() {
                 let step = position.wrapping_sub(index) % (8 * ENTRIES);
                 assert!((1..=4 * ENTRIES).contains(&step), "a step of {step}");
                 (index, armed) = (index + step, position >> 31 != 0);
@@ -61,14 +61,14 @@ fn an_armed_ring_never_sleeps_through_an_entry() {
             }
             assert!(waiting_since.is_none_or(|count| armed && count == cq.produced));
         }
-        assert!(!cq.ring.is_overrun());
+        assert_ne!(cq.next_group(), Err(NoCqe::Overrun));
     });
 }
 
 #[test]
 fn discarding_keeps_the_other_entries_in_order() {
     for_seeds(100, |rng| {
-        let (mut cq, bells, mut expected) = (Cq::new(ENTRIES), Bells::default(), VecDeque::new());
+        let (mut cq, mut expected) = (Cq::new(ENTRIES), VecDeque::new());
         for _ in 0..100 {
             for _ in 0..rng.usize(..=ENTRIES as usize - expected.len()) {
                 let id = rng.u32(1..9) * 4;
@@ -76,41 +76,70 @@ fn discarding_keeps_the_other_entries_in_order() {
                 expected.push_back(group(id));
             }
             let gone = [group(rng.u32(1..9) * 4), group(rng.u32(1..9) * 4)];
-            cq.ring.discard(&bells, gone);
+            cq.ring.discard(gone);
             expected.retain(|entry| !gone.contains(entry));
             for _ in 0..rng.usize(..=expected.len()) {
-                assert_eq!(cq.ring.peek().map(|cqe| cqe.group()), expected.pop_front());
+                assert_eq!(cq.next_group().ok(), expected.pop_front());
                 cq.ring.advance();
             }
-            assert_eq!(cq.ring.peek().is_some(), !expected.is_empty());
+            assert_eq!(cq.ring.peek().is_ok(), !expected.is_empty());
         }
     });
+}
+
+#[test]
+fn discarding_a_full_ring_keeps_the_doorbell_within_four_laps() {
+    for entries in [ENTRIES, 4 * ENTRIES] {
+        for (armed_at, laps) in (0..ENTRIES).flat_map(|at| (1..5).map(move |laps| (at, laps))) {
+            let mut cq = Cq::new(entries);
+            let mut index = entries - 1;
+            for count in 0..laps * entries + ENTRIES - 1 {
+                if count == armed_at {
+                    cq.ring.arm();
+                }
+                cq.produce(RQ, [0; 5]);
+                cq.ring.advance();
+            }
+            (0..entries).for_each(|_| cq.produce(RQ, [0; 5]));
+            cq.ring.discard([group(RQ); 2]);
+            cq.ring.arm();
+            for (_, _, position) in cq.bells.take() {
+                let step = position.wrapping_sub(index) % (8 * entries);
+                assert!((1..=4 * entries).contains(&step), "a step of {step}");
+                index += step;
+            }
+            assert_eq!(index, cq.produced);
+        }
+    }
 }
 
 #[test]
 fn an_overrun_ring_stays_empty() {
     let mut cq = Cq::new(ENTRIES);
     (0..=ENTRIES).for_each(|_| cq.produce(RQ, [0; 5]));
-    assert!(cq.ring.peek().is_none() && cq.ring.is_overrun());
-    // After eight laps the owner bits have wrapped around, and look valid again.
-    (0..7 * ENTRIES).for_each(|_| cq.produce(RQ, [0; 5]));
-    assert!(cq.ring.peek().is_none());
+    assert_eq!(cq.next_group(), Err(NoCqe::Overrun));
+    // The owner bits wrap around. They first look like those of an empty ring, and then valid.
+    for _ in 0..7 * ENTRIES {
+        cq.produce(RQ, [0; 5]);
+        assert!(!cq.ring.watch().is_empty());
+        assert_eq!(cq.next_group(), Err(NoCqe::Overrun));
+    }
 }
 
 #[test]
 fn a_ring_serves_again_after_it_has_skipped_an_overrun() {
     for_seeds(100, |rng| {
-        let (mut cq, bells) = (Cq::new(ENTRIES), Bells::default());
+        let mut cq = Cq::new(ENTRIES);
         for _ in 0..20 {
             (0..rng.u32(ENTRIES + 1..7 * ENTRIES)).for_each(|_| cq.produce(RQ, [0; 5]));
-            assert!(cq.ring.peek().is_none() && cq.ring.is_overrun());
-            cq.ring.skip_to_producer(&bells);
-            assert!(cq.ring.peek().is_none() && !cq.ring.is_overrun());
+            assert_eq!(cq.next_group(), Err(NoCqe::Overrun));
+            cq.ring.skip_to_producer();
+            assert_eq!(cq.next_group(), Err(NoCqe::Empty));
             let count = rng.u32(..=ENTRIES);
             (1..=count).for_each(|id| cq.produce(4 * id, [0; 5]));
             assert_eq!(cq.ring.waiting(), count);
             for id in 1..=count {
-                assert_eq!(cq.ring.peek().map(|cqe| cqe.group()), Some(group(4 * id)));
+                assert_eq!(cq.next_group(), Ok(group(4 * id)));
                 cq.ring.advance();
             }
         }

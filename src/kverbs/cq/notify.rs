@@ -42,7 +42,7 @@ impl CqInner {
                 return (false, false);
             }
             if !has_completions && self.request.read_once() != request::NONE {
-                state.ring.arm(&state.doorbells);
+                state.ring.arm();
             }
             (has_completions, mem::take(&mut state.is_error_pending))
         });
@@ -101,7 +101,7 @@ impl CqDatapath {
         } else if !state.is_arm_delayed {
             match state.moderation.hold(state.ring.consumed()) {
                 Some(period_us) => self.delay_arm(state, period_us),
-                None => return state.ring.arm(&state.doorbells),
+                None => return state.ring.arm(),
             }
         }
         false

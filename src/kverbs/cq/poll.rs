@@ -11,13 +11,27 @@ use mana_hw::queues::Polled;
 use rdma::{datapath::wc::Completions, sync::Once};
 
 impl CqState {
+    /// Takes CQEs for as long as they belong to one QP. `slice` must have room.
+    #[inline(always)]
+    fn poll_next_qp(&mut self, slice: &mut Slice<'_, '_>) -> Polled {
+        let trailer = match self.ring.peek() {
+            Ok(trailer) => trailer,
+            Err(reason) => return reason.into(),
+        };
+        let Some((qp, sides)) = self.qps.get(trailer.group()) else {
+            self.ring.advance();
+            return Polled::OtherQp;
+        };
+        qp.poll(&mut self.ring, trailer, sides, slice)
+    }
+
     /// Returns whether the CQEs that precede the flush list's current batch have been polled.
     fn may_flush(&mut self, is_new_batch: bool) -> bool {
         if is_new_batch {
             self.flush_after = self.ring.consumed().wrapping_add(self.ring.waiting());
         }
         let is_ahead = self.flush_after.wrapping_sub(self.ring.consumed()) as i32 > 0;
-        !is_ahead || self.ring.peek().is_none()
+        !is_ahead || self.ring.peek().is_err()
     }
 }
 
@@ -55,7 +69,6 @@ impl CqDatapath {
             #[inline(always)]
             |state| {
                 let is_unfinished = !self.drain(state, &mut Slice::new(out)) && out.room() != 0;
-                state.ring.update_consumer_index(&state.doorbells);
                 if self.0.request.read_once() == request::AFTER_POLL {
                     self.request_event(state);
                 }
@@ -65,24 +78,29 @@ impl CqDatapath {
     }
 
     /// Returns whether it has taken all that the ring and the flush list have.
+    ///
+    /// Most polls find the CQEs of one QP and nothing else. Outside the loop over QPs, that work
+    /// keeps its values in registers.
     #[inline(always)]
     fn drain(&self, state: &mut CqState, slice: &mut Slice<'_, '_>) -> bool {
+        if slice.has_room() && !self.0.flush_list.has_work() {
+            match state.poll_next_qp(slice) {
+                Polled::Empty => return true,
+                Polled::Paused => return false,
+                _ => {}
+            }
+        }
+        slice.lend(|slice| self.drain_rest(state, slice))
+    }
+
+    #[inline(never)]
+    fn drain_rest(&self, state: &mut CqState, slice: &mut Slice<'_, '_>) -> bool {
         while slice.has_room() {
-            if self.0.flush_list.has_work() && !slice.lend(|slice| self.flush(state, slice)) {
+            if self.0.flush_list.has_work() && !self.flush(state, slice) {
                 break;
             }
-            let polled = match state.ring.peek() {
-                None => Polled::Empty,
-                Some(cqe) => match state.qps.get(cqe.group()) {
-                    Some((qp, sides)) => qp.poll(&mut state.ring, cqe, *sides, slice),
-                    None => {
-                        state.ring.advance();
-                        Polled::OtherQp
-                    }
-                },
-            };
-            match polled {
-                Polled::Empty if state.ring.is_overrun() => self.recover_from_overrun(state),
+            match state.poll_next_qp(slice) {
+                Polled::Overrun => self.recover_from_overrun(state),
                 Polled::Empty if !self.0.flush_list.has_work() => return true,
                 Polled::Paused => break,
                 _ => {}
@@ -110,7 +128,7 @@ impl CqDatapath {
     /// The CQ itself goes on to serve new QPs. ib_core keeps a pooled CQ for as long as the device.
     #[cold]
     fn recover_from_overrun(&self, state: &mut CqState) {
-        state.ring.skip_to_producer(&state.doorbells);
+        state.ring.skip_to_producer();
         state.qps.iter().for_each(|(qp, _)| qp.report_fault());
         state.is_error_pending = true;
         self.0.start(Delta::ZERO);

@@ -5,23 +5,41 @@
 use crate::kverbs::flush::CqUser;
 use kernel::{
     prelude::*,
-    rbtree::{RBTree, RBTreeNode},
+    rbtree::{RBTree, RBTreeNodeReservation},
 };
 use mana_hw::id::QueueGroup;
 
-/// A CQ has a bucket for every four of its entries, up to this many.
+/// A CQ has a bucket for every two of its entries, up to this many.
 const MAX_BUCKETS: u32 = 4096;
 
-/// A hash table that never grows. Each bucket is a tree, so no choice of ids makes it slow.
-pub(super) struct QpIndex(KVVec<RBTree<QueueGroup, CqUser>>);
+/// The memory that one [`QpIndex::insert`] may need.
+pub(super) type Reservation = RBTreeNodeReservation<QueueGroup, CqUser>;
+
+#[derive(Default)]
+struct Bucket {
+    /// Most buckets have one group, and a poll finds it here without following a pointer.
+    first: Option<(QueueGroup, CqUser)>,
+    others: RBTree<QueueGroup, CqUser>,
+}
+
+impl Bucket {
+    #[cold]
+    #[inline(never)]
+    fn search(&self, group: QueueGroup) -> Option<&CqUser> {
+        self.others.get(&group)
+    }
+}
+
+/// A hash table that never grows. Collisions go to a tree, so no choice of ids makes it slow.
+pub(super) struct QpIndex(KVVec<Bucket>);
 
 impl QpIndex {
     /// Creates the index of a CQ whose number of `entries` is a power of two.
     pub(super) fn new(entries: u32) -> Result<Self> {
-        let count = (entries / 4).clamp(1, MAX_BUCKETS) as usize;
+        let count = (entries / 2).clamp(1, MAX_BUCKETS) as usize;
         let mut buckets = KVVec::with_capacity(count, GFP_KERNEL)?;
         for _ in 0..count {
-            buckets.push(RBTree::new(), GFP_KERNEL)?;
+            buckets.push(Bucket::default(), GFP_KERNEL)?;
         }
         Ok(Self(buckets))
     }
@@ -33,22 +51,37 @@ impl QpIndex {
 
     #[inline(always)]
     pub(super) fn get(&self, group: QueueGroup) -> Option<&CqUser> {
-        self.0.get(self.bucket(group))?.get(&group)
+        let bucket = self.0.get(self.bucket(group))?;
+        match &bucket.first {
+            Some((first, user)) if *first == group => Some(user),
+            _ => bucket.search(group),
+        }
     }
 
-    /// Adds `node`, whose key is `group`.
-    pub(super) fn insert(&mut self, group: QueueGroup, node: RBTreeNode<QueueGroup, CqUser>) {
-        let bucket = self.bucket(group);
-        self.0[bucket].insert(node);
+    /// Adds `group`, or replaces its QP.
+    pub(super) fn insert(&mut self, group: QueueGroup, user: CqUser, memory: Reservation) {
+        self.remove(group);
+        let index = self.bucket(group);
+        let bucket = &mut self.0[index];
+        if bucket.first.is_none() {
+            bucket.first = Some((group, user));
+        } else {
+            bucket.others.insert(memory.into_node(group, user));
+        }
     }
 
     pub(super) fn remove(&mut self, group: QueueGroup) {
-        let bucket = self.bucket(group);
-        self.0[bucket].remove(&group);
+        let index = self.bucket(group);
+        let bucket = &mut self.0[index];
+        bucket.first.take_if(|(first, _)| *first == group);
+        bucket.others.remove(&group);
     }
 
     /// Yields each QP once for each of its queue groups.
     pub(super) fn iter(&self) -> impl Iterator<Item = &CqUser> {
-        self.0.iter().flat_map(RBTree::values)
+        self.0.iter().flat_map(|bucket| {
+            let first = bucket.first.iter().map(|(_, user)| user);
+            Iterator::chain(first, bucket.others.values())
+        })
     }
 }

@@ -5,7 +5,7 @@
 use super::{Fifo, Host, NewId, PostError, SendFlags, ShadowQueue, ShadowWqe, Sink};
 use crate::{
     address::AddressVector,
-    completion::Cqe,
+    cqe::Cqe,
     id::{Psn, MASK_24},
     key::MemoryKey,
     ring::{Register, WorkRing, POSITION_MASK},
@@ -88,11 +88,7 @@ impl<H: Host> DatagramQueue<H> {
         if sges.len() > self.max_sges as usize {
             return Err(PostError::Invalid);
         }
-        let wqe = ShadowWqe {
-            mark: self.ring.head.into(),
-            signalled: flags.signalled,
-            ..ShadowWqe::default()
-        };
+        let wqe = ShadowWqe::datagram(self.ring.head.into(), flags.signalled);
         self.shadow.fifo.push(id, wqe)?;
         let qkey = match to.qkey >> 31 {
             _ if self.is_gsi => GSI_QKEY,
@@ -125,7 +121,9 @@ impl<H: Host> DatagramQueue<H> {
     /// room.
     #[inline(always)]
     pub(super) fn complete(&mut self, cqe: &Cqe, sink: &mut impl Sink<H::Fifo>) -> bool {
-        while let Some(&oldest) = self.shadow.oldest().filter(|it| it.is_in_ring()) {
+        while let Some(entry) = self.shadow.oldest().filter(|it| it.is_in_ring()) {
+            // The other fields are constant, and need not be loaded.
+            let oldest = ShadowWqe::datagram(entry.mark, entry.signalled);
             let distance = |to: u32| to.wrapping_sub(oldest.mark as u32) & POSITION_MASK;
             match distance(cqe.datagram_position()) {
                 0 => return self.shadow.retire(&oldest, cqe.datagram_error(), sink),

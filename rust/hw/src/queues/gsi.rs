@@ -7,7 +7,7 @@
 
 use super::{datagram::DatagramQueue, Host, SendQueue, ShadowQueue, Sink, State, Used, WorkQueues};
 use crate::{
-    completion::Cqe,
+    cqe::Cqe,
     id::{Psn, QueueGroup, MASK_24},
     ring::{WorkRing, POSITION_MASK},
     status::VendorError,

@@ -6,7 +6,7 @@ use super::{
     Completion, Extra, Fifo, Host, NewId, Opcode, PostError, ShadowQueue, ShadowWqe, Sink,
 };
 use crate::{
-    completion::{cqe_type, Cqe},
+    cqe::{cqe_type, Cqe},
     ring::{Register, WorkRing, POSITION_MASK},
     wqe::{SgeList, Sges},
 };

@@ -29,6 +29,16 @@ impl ShadowWqe {
     /// The mark of a GSI send that fails while its QP goes on. The low bits hold the vendor error.
     const DROPPED: u64 = u64::MAX << 16;
 
+    /// Returns the entry of a UD send.
+    #[inline(always)]
+    pub(super) fn datagram(mark: u64, signalled: bool) -> Self {
+        Self {
+            mark,
+            signalled,
+            ..Self::default()
+        }
+    }
+
     /// Detaches the request from its WQE. The request completes with `error` in its turn.
     pub(super) fn drop_with(&mut self, error: VendorError) {
         self.mark = Self::DROPPED | u64::from(error.0);

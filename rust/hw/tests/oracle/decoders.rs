@@ -3,7 +3,7 @@
 //! Fuzz targets for the code that parses input from the device, user space and ULPs.
 
 use super::Input;
-use crate::rig::{limits, Bells, Cq, Ram, MASK};
+use crate::rig::{limits, Cq, Ram, MASK};
 use mana_hw::{
     abi::RssRequest,
     command::{
@@ -12,7 +12,7 @@ use mana_hw::{
         queue::{CreatedQp, QpCaps},
         Command, Echo, ReplyHeader, RequestHeader,
     },
-    completion::CQE_SIZE,
+    completion::{NoCqe, CQE_SIZE},
     fast_mr::{self, Mapping},
     id::{QueueGroup, QueueId, VportHandle, WqHandle},
     key::Rights,
@@ -36,12 +36,11 @@ fn group(trailer: u32) -> QueueGroup {
 /// panic.
 pub fn completions(bytes: &[u8]) {
     let mut input = Input(bytes);
-    let entries = 1 << input.below(7);
-    let (mut cq, bells) = (Cq::new(entries), Bells::default());
+    let entries = 1 << input.below(8);
+    let (mut cq, mut is_overrun) = (Cq::new(entries), false);
     // The CQEs that the ring must hold, as long as the device has followed the protocol.
     let mut expected = Some(VecDeque::new());
     while !input.is_empty() {
-        let was_overrun = cq.ring.is_overrun();
         let mut trailer = || input.below(32) | (input.below(2) << 24);
         let (first, second) = (trailer(), trailer());
         match input.take::<u8>() {
@@ -56,21 +55,20 @@ pub fn completions(bytes: &[u8]) {
                     .for_each(|it| it.push_back(group(first)));
             }
             0..210 => {
-                let found = cq.ring.peek().map(|cqe| cqe.group());
+                let found = cq.next_group();
                 if let Some(expected) = &mut expected {
-                    assert_eq!(found, expected.pop_front());
-                    assert!(!cq.ring.is_overrun());
+                    assert_eq!(found, expected.pop_front().ok_or(NoCqe::Empty));
                 }
-                assert!(found.is_none() || !was_overrun);
-                if found.is_some() {
+                is_overrun |= found == Err(NoCqe::Overrun);
+                assert!(!is_overrun || found == Err(NoCqe::Overrun));
+                if found.is_ok() {
                     cq.ring.advance();
                 }
-                cq.ring.update_consumer_index(&bells);
             }
-            210..235 => _ = cq.ring.arm(&bells),
+            210..235 => _ = cq.ring.arm(),
             235..255 => {
                 let gone = [first, second].map(group);
-                cq.ring.discard(&bells, gone);
+                cq.ring.discard(gone);
                 if let Some(expected) = &mut expected {
                     expected.retain(|entry| !gone.contains(entry));
                 }
@@ -81,8 +79,7 @@ pub fn completions(bytes: &[u8]) {
                 expected = None;
             }
         }
-        assert!(cq.ring.is_overrun() || !was_overrun);
-        for (register, id, position) in bells.take() {
+        for (register, id, position) in cq.bells.take() {
             assert_eq!((register, id), (Register::Completion, 5));
             assert!(position & !(1 << 31) < 8 * entries);
         }

@@ -398,7 +398,7 @@ impl Session {
     fn reset(&mut self) {
         let groups = self.rig.work.groups();
         for side in [SEND, RECEIVE] {
-            self.cq(side).ring.discard(&Bells::default(), groups);
+            self.cq(side).ring.discard(groups);
         }
         self.rig.work.reset();
         self.rig.bells.take();

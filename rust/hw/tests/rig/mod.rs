@@ -6,8 +6,10 @@
 
 use mana_hw::{
     command::{adapter::Capabilities, queue::QpCaps},
-    completion::CompletionRing,
-    id::{CqId, Psn, QueueId},
+    completion::{CompletionRing, NoCqe},
+    cqe::Trailer,
+    cursor::{Cursor, Follower},
+    id::{CqId, Psn, QueueGroup, QueueId},
     key::MemoryKey,
     limits::Limits,
     queues::{
@@ -19,6 +21,7 @@ use mana_hw::{
     },
     ring::{Doorbells, Memory, Register, WorkRing},
     wqe::{Sge, Sges},
+    PAGE_SIZE,
 };
 use std::{
     cell::{Cell, RefCell},
@@ -49,14 +52,11 @@ pub fn for_seeds(count: u64, case: impl Fn(&mut fastrand::Rng)) {
 }
 
 #[derive(Clone)]
-pub struct Ram(Rc<RefCell<Vec<u64>>>, Rc<Cell<(u32, u32)>>);
+pub struct Ram(Rc<RefCell<Vec<u64>>>);
 
 impl Ram {
     pub fn new(size: u32) -> Self {
-        Self(
-            Rc::new(RefCell::new(vec![0; size as usize / 8])),
-            Rc::default(),
-        )
+        Self(Rc::new(RefCell::new(vec![0; size as usize / 8])))
     }
 
     /// The 32-bit word `index` of the entry at `offset`.
@@ -83,18 +83,57 @@ impl Memory for Ram {
         std::array::from_fn(|index| self.0.borrow()[first + index])
     }
 
-    fn set_bookmark(&self, offset: u32, tag: u32) {
-        assert!(offset % 64 == 0 && tag < 64);
-        self.1.set((offset, tag));
-    }
-
-    fn read_bookmark<const FIRST: usize, const N: usize>(&self) -> ([u64; N], u32) {
-        let (offset, tag) = self.1.get();
-        let line: [u64; 8] = self.read(offset);
-        (std::array::from_fn(|index| line[FIRST + index]), tag)
-    }
-
     fn read_barrier(&self) {}
+}
+
+/// An offset in a ring, and a tag.
+#[derive(Clone)]
+pub struct RamCursor(Ram, Rc<Cell<(u32, u32)>>);
+
+impl Cursor for RamCursor {
+    type Memory = Ram;
+    type Follower = Self;
+
+    fn memory(&self) -> &Ram {
+        &self.0
+    }
+
+    fn follower(&self) -> Self {
+        self.clone()
+    }
+
+    fn seek(&mut self, offset: u32, tag: u32) {
+        assert!(offset % 64 == 0 && tag < 64);
+        self.1.set((offset % self.0.size(), tag));
+    }
+
+    fn step(&mut self) -> bool {
+        let (offset, tag) = self.1.get();
+        let has_next = (offset + 64) % self.0.size().min(PAGE_SIZE) != 0;
+        if has_next {
+            self.1.set((offset + 64, tag));
+        }
+        has_next
+    }
+
+    fn tag(&self) -> u32 {
+        self.1.get().1
+    }
+
+    fn read_start(&self) -> [u64; 3] {
+        let [first, second, third, _] = self.0.read(self.1.get().0);
+        [first, second, third]
+    }
+
+    fn read_end(&self) -> u32 {
+        self.0.word(self.1.get().0, 15)
+    }
+}
+
+impl Follower for RamCursor {
+    fn read_end(&self) -> (u32, u32) {
+        (Cursor::read_end(self), self.tag())
+    }
 }
 
 #[derive(Clone, Default)]
@@ -217,7 +256,8 @@ impl Sink<Ids> for Array {
 }
 
 pub struct Cq {
-    pub ring: CompletionRing<Ram>,
+    pub ring: CompletionRing<RamCursor, Bells>,
+    pub bells: Bells,
     pub memory: Ram,
     /// The index of the next entry that the device writes.
     pub produced: u32,
@@ -225,12 +265,19 @@ pub struct Cq {
 
 impl Cq {
     pub fn new(entries: u32) -> Self {
-        let memory = Ram::new(entries * 64);
+        let (memory, bells) = (Ram::new(entries * 64), Bells::default());
+        let cursor = RamCursor(memory.clone(), Rc::default());
         Self {
-            ring: CompletionRing::new(memory.clone(), CqId(5)),
+            ring: CompletionRing::new(cursor, bells.clone(), CqId(5)),
+            bells,
             memory,
             produced: entries,
         }
+    }
+
+    /// Returns the queue group of the next CQE.
+    pub fn next_group(&mut self) -> Result<QueueGroup, NoCqe> {
+        self.ring.peek().map(Trailer::group)
     }
 
     pub fn produce(&mut self, queue: u32, words: [u32; 5]) {
@@ -253,9 +300,9 @@ impl Cq {
         let mut out = Array(Vec::new(), room, 0);
         while out.has_room() {
             match self.ring.peek() {
-                Some(cqe) => _ = work.poll(&mut self.ring, cqe, sides, &mut out),
-                None if work.flush(sides, &mut out) => break,
-                None => {}
+                Ok(trailer) => _ = work.poll(&mut self.ring, trailer, &sides, &mut out),
+                Err(_) if work.flush(sides, &mut out) => break,
+                Err(_) => {}
             }
         }
         out.0
