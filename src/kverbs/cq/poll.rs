@@ -129,7 +129,7 @@ impl CqDatapath {
     #[cold]
     fn recover_from_overrun(&self, state: &mut CqState) {
         state.ring.skip_to_producer();
-        state.qps.iter().for_each(|(qp, _)| qp.report_fault());
+        state.qps.for_each(|(qp, _)| qp.report_fault());
         state.is_error_pending = true;
         self.0.start(Delta::ZERO);
     }

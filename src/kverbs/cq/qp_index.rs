@@ -77,11 +77,15 @@ impl QpIndex {
         bucket.others.remove(&group);
     }
 
-    /// Yields each QP once for each of its queue groups.
-    pub(super) fn iter(&self) -> impl Iterator<Item = &CqUser> {
-        self.0.iter().flat_map(|bucket| {
-            let first = bucket.first.iter().map(|(_, user)| user);
-            Iterator::chain(first, bucket.others.values())
-        })
+    /// Calls `visit` on each QP, once for each of its queue groups.
+    ///
+    /// As an iterator, this would have a symbol name that is too long for objtool.
+    pub(super) fn for_each(&self, visit: impl Fn(&CqUser)) {
+        for bucket in &self.0 {
+            if let Some((_, user)) = &bucket.first {
+                visit(user);
+            }
+            bucket.others.values().for_each(&visit);
+        }
     }
 }
