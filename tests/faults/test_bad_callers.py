@@ -220,6 +220,7 @@ def test_no_way_into_another_process(boot):
         check_write(victim, victim_pd, theirs)
 
 
+@pytest.mark.stress
 def test_memlock_limit(boot):
     """Rings count against RLIMIT_MEMLOCK as MRs do, and so does memory in quarantine."""
     (vm,) = boot("rust", **STRICT)

@@ -74,7 +74,7 @@ def test_overrun_of_a_pooled_cq(boot):
     assert audit.stop_and_check() == 0
 
 
-@pytest.mark.parametrize("kind", ["ud", "rc"])
+@pytest.mark.parametrize("kind", [pytest.param("ud", marks=pytest.mark.stress), "rc"])
 def test_no_flush_before_the_qp_has_stopped(boot, kind):
     (vm,) = boot("rust", **STRICT)
     cases = ["error_move_refused", "error_move_and_reset_refused", "fatal_event_of_running_qp"]

@@ -52,6 +52,7 @@ def test_no_echo(boot, echo_type, echo_activity):
     audit.stop_and_check()
 
 
+@pytest.mark.stress
 def test_timeout_of_one_nic_leaves_the_other_alone(boot):
     (vm,) = boot("rust", fresh=True, cpus=1, lockstep=True, second_nic=True)
     first = Process(vm).open()

@@ -175,6 +175,7 @@ def test_source_address_is_deleted_while_ib_cm_retransmits(boot):
     assert moved["unknown_sources"] == 1
 
 
+@pytest.mark.stress
 def test_late_reply_leaves_the_gsi_qp_alone(boot):
     (vm,) = boot("rust", rdma_core="latest", **STRICT)
     audit, (before,) = Audit(vm), gsi_qps(vm)
@@ -193,6 +194,7 @@ def test_late_reply_leaves_the_gsi_qp_alone(boot):
     audit.stop_and_check()
 
 
+@pytest.mark.stress
 def test_each_port_has_a_gsi_qp(boot):
     (vm,) = boot("rust", rdma_core="latest", fresh=True, model_options=("--set", "ports=2"))
     second, count = OTHER_SUBNET_ADDRESS, objects(vm)["gid"]

@@ -37,6 +37,7 @@ def tshark(capture: Path, condition: str, field: str) -> list[str]:
     return subprocess.check_output(root.enter(command, binds={inside: capture}), text=True).split()
 
 
+@pytest.mark.stress
 def test_tshark_decodes_the_link(boot):
     ours, theirs = boot("rust", "rxe", rdma_core="latest", capture=True, fresh=True)
     pingpong(ours, theirs)

@@ -36,7 +36,8 @@ def for_kernel(vm, count: int) -> dict[str, int]:
     return measure(vm, f"rc_many_objects={count}", timeout=900)
 
 
-@pytest.mark.parametrize("count", [10, pytest.param(200, marks=pytest.mark.stress)])
+@pytest.mark.stress
+@pytest.mark.parametrize("count", [10, 200])
 @pytest.mark.parametrize("load", [for_program, for_kernel])
 def test_cost_for_each_object_is_flat(boot, load, count, record_property):
     (vm,) = boot("rust", **COUNTING)

@@ -33,6 +33,7 @@ def end_nvme(ledger: Ledger) -> None:
     ledger.disconnect()
 
 
+@pytest.mark.stress
 def test_iommu_and_a_lossy_link(boot, seed):
     (vm,) = boot("rust", **STRICT)
     assert vm.run("cat /sys/class/net/eth0/device/iommu_group/type") == "DMA\n"
@@ -55,6 +56,7 @@ def test_iommu(boot):
     assert audit.stop_and_check() == 0
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_bounce_buffers(boot, kernel):
     """With either driver, ib_core refuses to pin user memory that would need a bounce buffer."""
