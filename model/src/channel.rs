@@ -141,7 +141,9 @@ impl Device {
     }
 
     pub fn channel_event(&mut self, kind: u8, word: u32) {
-        self.bus.post_event(QUEUE, kind, &word.to_le_bytes());
+        if self.bus_master {
+            self.bus.post_event(QUEUE, kind, &word.to_le_bytes());
+        }
     }
 
     pub fn channel_doorbell(&mut self, is_send: bool, id: u32, tail: u32) -> Result<(), String> {
@@ -263,9 +265,8 @@ impl Device {
     }
 
     fn try_send_replies(&mut self) -> Result<(), String> {
-        let Some(channel) = self.channel.as_mut().filter(|_| !self.bus.resetting) else {
-            return Ok(());
-        };
+        let may_reply = self.bus_master && !self.bus.resetting;
+        let Some(channel) = self.channel.as_mut().filter(|_| may_reply) else { return Ok(()) };
         let now = Instant::now();
         for (due, _) in channel.replies.iter().filter(|(due, _)| *due > now) {
             self.bus.wake_at(*due);

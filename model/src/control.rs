@@ -18,8 +18,9 @@ use crate::report::require;
 use crate::roce::{Operation, Packet, Path, Seq};
 use crate::settings::number;
 
-const USAGE: [&str; 21] = [
+const USAGE: [&str; 22] = [
     "counters",
+    "function",
     "objects",
     "qps | cqs | eqs",
     "trace",
@@ -97,6 +98,9 @@ impl Device {
             ["violations"] => json!(self.bus.report),
             ["settings"] => json!(self.bus.settings),
             ["objects"] => self.census(),
+            ["function"] => {
+                json!({ "bus_master": self.bus_master, "channel": self.channel.is_some() })
+            }
             ["trace"] => json!({ "trace": std::mem::take(&mut self.trace.entries) }),
             ["qps"] => {
                 json!({ "qps": Value::from_iter(self.objects.qps.values().map(Qp::describe)) })

@@ -124,6 +124,8 @@ pub struct Device {
     pub faults: Vec<Fault>,
     last_handle: u64,
     pub stalled: bool,
+    /// Bus Master Enable of the PCI command register. Without it the function starts no DMA.
+    pub bus_master: bool,
     /// RoCE frames that have arrived and wait for the engine.
     inbox: VecDeque<(Vec<u8>, Layout)>,
 }
@@ -141,6 +143,7 @@ impl Device {
             // Handles are wider than 32 bits, which exposes a driver that truncates one.
             last_handle: 0x4d41_0000_0000,
             stalled: false,
+            bus_master: false,
             inbox: VecDeque::new(),
         }
     }
@@ -198,7 +201,8 @@ impl Device {
     }
 
     fn engine_runs(&self) -> bool {
-        !self.stalled && (!self.bus.resetting || self.bus.settings.dma_after_reset_request == 1)
+        let is_held = self.bus.resetting && self.bus.settings.dma_after_reset_request == 0;
+        self.bus_master && !self.stalled && !is_held
     }
 
     fn rdma_doorbells(&self) -> u64 {
@@ -209,7 +213,7 @@ impl Device {
 
     pub fn doorbell(&mut self, page: u32, offset: u32, low: u32, high: u32) {
         // An interrupt handler may still be running when the channel is torn down.
-        if self.channel.is_none() {
+        if self.channel.is_none() || !self.bus_master {
             return;
         }
         let before = self.rdma_doorbells();
@@ -294,7 +298,7 @@ impl Device {
     }
 
     pub fn receive_from_link(&mut self, frame: Vec<u8>) {
-        if !self.link.down && frame.len() >= ETHERNET_HEADER {
+        if self.bus_master && !self.link.down && frame.len() >= ETHERNET_HEADER {
             self.link.record(&frame);
             self.deliver(None, frame);
         }

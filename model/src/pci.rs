@@ -22,6 +22,8 @@ const BAR0_SIZE: u64 = DOORBELLS + DOORBELL_PAGES as u64 * PAGE;
 /// QEMU serves the MSI-X table itself.
 const BAR2_SIZE: u64 = 2 * PAGE;
 const CONFIG_SIZE: usize = 256;
+const COMMAND: usize = 4;
+const BUS_MASTER: u8 = 1 << 2;
 
 pub fn listen(socket: &Path) -> Result<Server, vfio_user::Error> {
     let irq = |index| match index {
@@ -119,6 +121,8 @@ impl ServerBackend for Function<'_> {
             for (at, byte) in (offset as usize..CONFIG_SIZE).zip(data) {
                 self.config[at] ^= (self.config[at] ^ byte) & self.writable[at];
             }
+            let bus_master = self.config[COMMAND] & BUS_MASTER != 0;
+            self.shared.with(|device| device.bus_master = bus_master);
         }
         Ok(())
     }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-//! What a test can choose about the device. Every limit here is invented.
+//! What a test can choose about the device. Every limit but `max_qp_wr` is invented.
 
 use serde::Serialize;
 
@@ -67,7 +67,7 @@ settings! {
         // Real firmware also reports more MRs than a key's index can address (mana_ib.h).
         max_mr = 1 << 25, 0..=u32::MAX;
         max_pd = 16384, 0..=u32::MAX;
-        max_qp_wr = 8192, 0..=u32::MAX;
+        max_qp_wr = 2048, 0..=u32::MAX;
         max_send_sge = 30, 0..=u32::MAX;
         max_recv_sge = 15, 0..=u32::MAX;
         max_rd_atomic = 16, 0..=u32::MAX;
@@ -103,6 +103,7 @@ settings! {
         two_ud_sges = 0, 1;
         counts_addresses = 1, 0;
         impatient_host = 0, 1;
+        receives_after_send_error = 0, 1;
     }
 }
 

@@ -198,6 +198,7 @@ impl Qp {
 
     pub fn enter(&mut self, state: State, receive_psn: Option<Seq>, send_psn: Option<Seq>) {
         self.state = state;
+        self.responder.outlives_requester = false;
         if let Some(psn) = receive_psn {
             self.responder.expected = psn;
         }
@@ -278,15 +279,19 @@ impl Qp {
     ) -> bool {
         let source = roce::address(frame, layout, 0);
         let from_peer = self.attributes.path.as_ref().is_some_and(|to| to.destination == source);
+        let is_response =
+            matches!(packet.operation, Operation::Acknowledge | Operation::ReadResponse);
+        let takes_it = matches!(self.state, State::Rtr | State::Rts)
+            || (self.responder.outlives_requester && !is_response);
         match (self.setup.kind, packet.operation) {
-            _ if !matches!(self.state, State::Rtr | State::Rts) => return false,
+            _ if !takes_it => return false,
             (Kind::Ud | Kind::Gsi, Operation::Datagram) => {
                 return self.receive_datagram(bus, packet, &frame[layout.ip..layout.transport]);
             }
             (Kind::Ud | Kind::Gsi, _) | (_, Operation::Datagram) => return false,
             (kind, _) if !from_peer || packet.uc != (kind == Kind::Uc) => return false,
             (Kind::Uc, _) => return self.receive_unreliable(bus, packet),
-            (_, Operation::Acknowledge | Operation::ReadResponse) => {
+            _ if is_response => {
                 self.receive_response(bus, packet);
                 self.advance(bus);
             }
@@ -322,6 +327,8 @@ impl Qp {
     /// Stops the QP, and reports the oldest unfinished entry of one side as the cause.
     fn fail(&mut self, bus: &mut Bus, side: Side, code: u32) {
         self.state = State::Error;
+        self.responder.outlives_requester =
+            bus.settings.receives_after_send_error == 1 && !matches!(side, Side::Receive);
         bus.report.counters.qp_errors += 1;
         self.report_error(bus, side, code);
         if !self.setup.error_cqes || bus.settings.fatal_with_error_cqe == 1 {

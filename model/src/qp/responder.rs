@@ -34,6 +34,8 @@ pub struct Responder {
     received: u32,
     /// An error has been reported on the RQ.
     pub failed: bool,
+    /// The send side has failed, and requests are still served until the driver changes the state.
+    pub outlives_requester: bool,
 }
 
 impl Responder {
