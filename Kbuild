@@ -10,7 +10,8 @@ gdma := rust/gdma/lib.o
 driver := src/lib.o
 
 mana_rdma-y := $(driver) $(gdma) $(rdma) $(hw) $(compat) $(bindings)
-mana_rdma-y += rust/bindings/helpers.o rust/compat/helpers.o rust/compat/mana_fields.o
+mana_rdma-y += $(addprefix rust/bindings/,helpers.o bus_master.o port_counters.o)
+mana_rdma-y += rust/compat/helpers.o rust/compat/mana_fields.o
 
 # MANA_RDMA_KUNIT=1 links the KUnit suites in as one more crate, with the fixture that they need.
 suites := kunit/lib.o
@@ -19,6 +20,9 @@ mana_rdma-y += $(suites)
 endif
 
 ccflags-y := -I$(src)/include
+
+version := $(shell sed -n 's/^PACKAGE_VERSION=//p' $(src)/dkms.conf)
+CFLAGS_rust/bindings/helpers.o := -DMANA_RDMA_VERSION='$(version)'
 
 # $(call crate,OBJECT,NAME,OBJECTS OF ITS DEPENDENCIES)
 define crate

@@ -7,9 +7,11 @@
 #ifndef MANA_RDMA_BINDINGS_H
 #define MANA_RDMA_BINDINGS_H
 
+#include <linux/dma-mapping.h>
 #include <linux/dmapool.h>
 #include <linux/ethtool.h>
 #include <linux/highmem.h>
+#include <linux/suspend.h>
 #include <net/mana/gdma.h>
 #include <net/mana/hw_channel.h>
 #include <net/mana/mana_auxiliary.h>
@@ -32,6 +34,13 @@ enum rdma_helper_constants {
 enum mana_helper_constants {
 	MANA_HELPER_EQ_SIZE = EQ_SIZE,
 	MANA_HELPER_LARGE_PAGES = GDMA_DRV_CAP_FLAG_1_GDMA_PAGES_4MB_1GB_2GB,
+};
+
+/* Where a PCI function is, after mana_helper_stop_dma(). */
+enum mana_helper_halt {
+	MANA_HELPER_AWAITS_RESET,
+	MANA_HELPER_IN_RESET,
+	MANA_HELPER_HALT_ENDED,
 };
 
 struct module *rdma_helper_this_module(void);
@@ -64,6 +73,9 @@ void rdma_helper_init_work(struct delayed_work *work, work_func_t run, const cha
 u32 rdma_helper_inc_rkey(u32 key);
 #endif
 
+bool rdma_helper_is_freezable_thread(void);
+int rdma_helper_register_pm_notifier(struct notifier_block *block);
+void rdma_helper_unregister_pm_notifier(struct notifier_block *block);
 u16 rdma_helper_udp_sport(u32 flow_label);
 u32 rdma_helper_flow_label(u32 local_qpn, u32 remote_qpn);
 enum rdma_network_type rdma_helper_gid_network(const struct ib_gid_attr *attr);
@@ -80,6 +92,7 @@ int rdma_helper_notifier_error(int error);
 int rdma_helper_set_netdev(struct ib_device *device, u32 port, struct net_device *netdev);
 void rdma_helper_rescan_gids(struct ib_device *device, u32 port);
 void rdma_helper_report_port_state(struct ib_device *device, u32 port, bool is_up);
+void rdma_helper_set_port_groups(struct ib_device_ops *ops);
 
 struct net_device *mana_helper_netdev(struct gdma_context *gc, u32 index);
 u32 mana_helper_port_count(struct gdma_context *gc);
@@ -88,12 +101,13 @@ u64 mana_helper_vport_handle(struct mana_port_context *port);
 u32 mana_helper_vport_offset(struct mana_port_context *port);
 struct gdma_queue *mana_helper_vport_eq(struct mana_port_context *port, u32 index);
 
+bool mana_helper_is_pci(const struct device *dev);
+bool mana_helper_stop_dma(struct gdma_context *gc);
+enum mana_helper_halt mana_helper_resume_dma(struct device *dev, bool had_carrier);
 void mana_helper_trace_command(struct device *dev, const char *name, u32 status, int error);
 void mana_helper_trace_error(struct device *dev, u32 qpn, u32 vendor_error);
 
 void compat_helper_dma_rmb(void);
-u64 compat_helper_eq_throttles(struct gdma_queue *eq);
-void compat_helper_eq_set_child(struct gdma_queue *eq, struct gdma_queue *cq);
 void *compat_helper_cq_context(struct gdma_queue *cq);
 
 #endif

@@ -11,6 +11,7 @@ mod flush;
 mod gsi;
 pub(crate) mod qp;
 mod shadow;
+pub(crate) mod sleep;
 pub(crate) mod teardown;
 mod wc;
 

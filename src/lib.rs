@@ -25,6 +25,8 @@ use gdma::ModuleState;
 use kernel::{
     auxiliary, device::Core, driver, prelude::*, time::Delta, InPlaceModule, ModuleMetadata,
 };
+use kverbs::sleep::AfterSleep;
+use rdma::sleep::SleepNotifier;
 use verbs::probe::{self, Parameters, Role};
 
 module! {
@@ -50,12 +52,15 @@ struct Module {
     #[pin]
     _driver: driver::Registration<auxiliary::Adapter<Driver>>,
     _state: ModuleState,
+    #[pin]
+    _after_sleep: SleepNotifier<AfterSleep>,
 }
 
 impl InPlaceModule for Module {
     fn init(module: &'static ThisModule) -> impl PinInit<Self, Error> {
         try_pin_init!(Self {
             _state: ModuleState::new()?,
+            _after_sleep <- SleepNotifier::new(AfterSleep),
             _driver <- driver::Registration::new(Self::NAME, module),
         })
     }

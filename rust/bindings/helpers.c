@@ -6,6 +6,9 @@
 #define CREATE_TRACE_POINTS
 #include "mana_rdma_trace.h"
 
+/* Rust's module! macro has no key for this. */
+MODULE_VERSION(MANA_RDMA_VERSION);
+
 struct module *rdma_helper_this_module(void)
 {
 	return THIS_MODULE;
@@ -139,6 +142,21 @@ u32 rdma_helper_inc_rkey(u32 key)
 }
 #endif
 
+bool rdma_helper_is_freezable_thread(void)
+{
+	return (current->flags & (PF_KTHREAD | PF_NOFREEZE)) == PF_KTHREAD;
+}
+
+int rdma_helper_register_pm_notifier(struct notifier_block *block)
+{
+	return register_pm_notifier(block);
+}
+
+void rdma_helper_unregister_pm_notifier(struct notifier_block *block)
+{
+	unregister_pm_notifier(block);
+}
+
 u16 rdma_helper_udp_sport(u32 flow_label)
 {
 	return rdma_flow_label_to_udp_sport(flow_label);
@@ -197,9 +215,12 @@ void rdma_helper_netdev_mac(const struct net_device *netdev, u8 *mac)
 	memcpy(mac, netdev->dev_addr, ETH_ALEN);
 }
 
+/* A VRF only routes. The addresses stay on its members. */
 struct net_device *rdma_helper_netdev_top(struct net_device *netdev)
 {
-	return netdev_master_upper_dev_get(netdev) ?: netdev;
+	struct net_device *master = netdev_master_upper_dev_get(netdev);
+
+	return master && !netif_is_l3_master(master) ? master : netdev;
 }
 
 struct net_device *rdma_helper_netdev_of_event(void *info)
@@ -227,6 +248,28 @@ int rdma_helper_set_netdev(struct ib_device *device, u32 port, struct net_device
 	return result;
 }
 
+/* Deletes the GIDs of each netdev that is neither @top nor above it. */
+static void drop_stale_gids(struct ib_device *device, u32 port, struct net_device *top)
+{
+	for (int index = 0; index < ib_port_immutable_read(device, port)->gid_tbl_len; index++) {
+		const struct ib_gid_attr *attr = rdma_get_gid_attr(device, port, index);
+		struct net_device *stale;
+
+		if (IS_ERR(attr))
+			continue;
+		rcu_read_lock();
+		stale = rdma_read_gid_attr_ndev_rcu(attr);
+		if (IS_ERR(stale) || stale == top || netdev_has_upper_dev_all_rcu(top, stale))
+			stale = NULL;
+		dev_hold(stale);
+		rcu_read_unlock();
+		rdma_put_gid_attr(attr);
+		if (stale)
+			roce_del_all_netdev_gids(device, port, stale);
+		dev_put(stale);
+	}
+}
+
 /*
  * ib_core lists a link-local address twice if it gets that GID before the equal default GID.
  * So a port without its default GID, which has index 0, starts again from an empty table.
@@ -239,15 +282,17 @@ void rdma_helper_rescan_gids(struct ib_device *device, u32 port)
 	if (!ib_device_try_get(device))
 		return;
 
-	first = rdma_get_gid_attr(device, port, 0);
-	if (IS_ERR(first)) {
-		netdev = ib_device_get_netdev(device, port);
-		roce_del_all_netdev_gids(device, port, netdev);
-		dev_put(netdev);
-	} else {
-		rdma_put_gid_attr(first);
+	netdev = ib_device_get_netdev(device, port);
+	if (netdev) {
+		drop_stale_gids(device, port, netdev);
+		first = rdma_get_gid_attr(device, port, 0);
+		if (IS_ERR(first))
+			roce_del_all_netdev_gids(device, port, netdev);
+		else
+			rdma_put_gid_attr(first);
+		rdma_roce_rescan_port(device, port);
 	}
-	rdma_roce_rescan_port(device, port);
+	dev_put(netdev);
 	ib_device_put(device);
 }
 

@@ -15,12 +15,12 @@
  *
  * A command channel with several requests in flight
  *	It changes what hwc_timeout means, and the build cannot detect that. A timeout may no
- *	longer lower the field, and a reset may no longer clear it. rust/gdma/channel.rs would
+ *	longer lower the field, and a reset may no longer clear it. rust/gdma/timeout.rs would
  *	then miss the timeouts of other drivers and the start of a reset. rust/gdma/replies.rs
  *	assumes that only one request is in flight.
  *
  * MANA on the CDX bus
- *	The parent is then no PCI function, so the self-test would find no NIC.
+ *	The parent is then no PCI function, so the driver does not bind: it could not stop DMA.
  */
 
 #include "bindings.h"
@@ -71,11 +71,19 @@ FIELD(gdma_context, phys_db_page_base, phys_addr_t);
 FIELD(gdma_context, cq_table, struct gdma_queue **);
 FIELD(gdma_context, max_num_cqs, unsigned int);
 
+/*
+ * GC_IN_SERVICE is set from the request for a reset until its end. mana.ko makes that request when
+ * its poll for statistics times out. The context is the PCI device's driver data, and outlives a
+ * reset. For ten seconds of a reset, hwc.driver_data is NULL.
+ */
+FIELD(gdma_context, flags, unsigned long);
+
 /* It is set once, when the channel is created. */
 FIELD(hw_channel_context, max_req_msg_size, u32);
 /*
  * The wait for a reply, in milliseconds. After a timeout, mana.ko lowers it to 1 before the next
- * request starts. mana.ko sets it to 0 before it resets the function.
+ * request starts, and never raises it again. mana.ko sets it to 0 before it resets the function.
+ * The driver writes it: see rust/gdma/timeout.rs.
  */
 FIELD(hw_channel_context, hwc_timeout, u32);
 
@@ -90,15 +98,8 @@ FIELD(gdma_queue, cq.context, void *);
 FIELD(gdma_irq_context, irq, unsigned int);
 FIELD(gdma_queue, eq.irq, unsigned int);
 
-#ifdef GDMA_EQ_MAX_CHILD_CQ
-/*
- * The driver writes the first child. mana.ko writes it only for a CQ that mana.ko creates. It calls
- * a child for a throttle event, under RCU, and only if that child is in cq_table.
- */
-FIELD(gdma_queue, eq.child_cq[0], struct gdma_queue __rcu *);
-/* mana.ko counts a throttle event before it calls the children. */
-FIELD(gdma_queue, eq.stats.throttle_count, u64_stats_t);
-#endif
+/* It counts the EQ's events. mana.ko adds one after it has handled an event of any type. */
+FIELD(gdma_queue, head, u32);
 
 /* The first num_ports netdevs stay registered while an auxiliary device exists. NULL is a gap. */
 FIELD(mana_context, num_ports, u16);
@@ -107,7 +108,7 @@ FIELD(mana_context, ports[0], struct net_device *);
 /* A netdev's private data is its port. These do not change while mana_cfg_vport() holds it. */
 FIELD(mana_port_context, port_handle, mana_handle_t);
 FIELD(mana_port_context, tx_vp_offset, u16);
-/* mana_create_eq() fills num_queues elements of eqs, and creates no CQ on them. */
+/* mana_create_eq() fills num_queues elements of eqs. It creates no CQ whose events they get. */
 FIELD(mana_port_context, num_queues, unsigned int);
 FIELD(mana_port_context, eqs, struct mana_eq *);
 FIELD(mana_eq, eq, struct gdma_queue *);

@@ -4,14 +4,19 @@
 
 use crate::{bindings, Gdma};
 use compat::code::EPROTO;
-use kernel::{error::to_result, prelude::*, sync::atomic::Relaxed};
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::atomic::Relaxed,
+    time::{Instant, Monotonic},
+};
 use mana_hw::command::{
     Command, Message, Opcode, Recipient, ReplyHeader, RequestHeader, STATUS_MORE_PAGES,
 };
 use zerocopy::FromZeros;
 
 impl Gdma {
-    fn channel(&self) -> *mut bindings::hw_channel_context {
+    pub(crate) fn channel(&self) -> *mut bindings::hw_channel_context {
         // SAFETY: By the type invariant, the context is valid.
         unsafe { (*self.context()).hwc.driver_data.cast() }
     }
@@ -23,63 +28,33 @@ impl Gdma {
         unsafe { (*self.channel()).max_req_msg_size as usize }
     }
 
-    /// Returns how many milliseconds mana.ko waits for a reply.
-    fn timeout(&self) -> u32 {
-        // SAFETY: By the type invariant, the command channel is valid. The read is volatile because
-        // mana.ko changes the field with plain stores.
-        unsafe { (&raw const (*self.channel()).hwc_timeout).read_volatile() }
-    }
-
-    /// Returns whether mana.ko has stopped waiting for replies because it will reset the function.
-    fn is_resetting(&self) -> bool {
-        self.timeout() == 0
-    }
-
-    /// Returns whether a command has timed out, so that its late reply may reach another caller.
-    ///
-    /// After any timeout, mana.ko lowers its own timeout to 1 ms before it admits the next caller.
-    pub(crate) fn may_get_stale_reply(&self) -> bool {
-        self.timeout() <= 1 || self.replies.has_timed_out()
-    }
-
-    /// Returns whether the driver's most recent command on this PCI function timed out.
-    pub fn last_command_timed_out(&self) -> bool {
-        self.replies.last_timed_out.load(Relaxed)
-    }
-
     /// Returns whether mana.ko is about to tear down the channel, which ends all firmware objects.
     pub(crate) fn is_going_down(&self) -> bool {
         // SAFETY: By the type invariant, the context is valid. The read is volatile because mana.ko
         // may set the flag concurrently.
         let teardown =
             unsafe { (&raw const (*self.context()).mana_ib.rdma_teardown).read_volatile() };
-        teardown || self.is_resetting()
+        teardown || self.is_resetting() || self.function.is_halted.load(Relaxed)
     }
 
     /// Sends `command` and waits for its reply.
     ///
     /// After `ETIMEDOUT`, firmware may or may not have executed the command.
     pub(crate) fn execute<C: Command>(&self, command: &C) -> Result<C::Reply> {
-        let header = self.header::<C>(size_of::<Message<RequestHeader, C>>());
-        let body = *command;
-        match self.send::<C>(&header, Message { header, body }.as_bytes())? {
+        let (header, body) = (RequestHeader::default(), *command);
+        match self.send::<C>(Message { header, body }.as_mut_bytes())? {
             (reply, false) => Ok(reply),
             (_, true) => Err(self.unexpected(C::OPCODE, STATUS_MORE_PAGES)),
         }
     }
 
-    /// Builds the header for a request of `size` bytes, header included.
-    pub(crate) fn header<C: Command>(&self, size: usize) -> RequestHeader {
-        self.header_for(
-            C::OPCODE,
-            (
-                size as u32,
-                size_of::<Message<ReplyHeader, C::Reply>>() as u32,
-            ),
-        )
-    }
-
-    fn header_for(&self, opcode: &Opcode, sizes: (u32, u32)) -> RequestHeader {
+    /// Builds a header. `sizes` are those of the request and of the reply, headers included.
+    pub(crate) fn header(
+        &self,
+        opcode: &Opcode,
+        sizes: (usize, usize),
+        activity: u32,
+    ) -> RequestHeader {
         let context = self.context();
         // SAFETY: By the type invariant, the context is valid. mana.ko sets the device ids before
         // it adds the auxiliary devices. Every bit pattern is a valid `as_uint32`.
@@ -90,47 +65,49 @@ impl Gdma {
                 Recipient::Rdma => *(*context).mana_ib.dev_id.__bindgen_anon_1.as_uint32,
             }
         };
-        let activity = if self.may_get_stale_reply() {
-            self.replies.next_activity()
-        } else {
-            0
-        };
-        RequestHeader::new(opcode, sizes, device, activity)
+        RequestHeader::new(opcode, (sizes.0 as u32, sizes.1 as u32), device, activity)
     }
 
-    /// Sends `request`, which starts with `header`.
+    /// Sends `request`, which starts with room for its header.
     ///
     /// Returns the reply, and whether firmware expects more pages of a DMA region.
-    pub(crate) fn send<C: Command>(
-        &self,
-        header: &RequestHeader,
-        request: &[u8],
-    ) -> Result<(C::Reply, bool)> {
+    pub(crate) fn send<C: Command>(&self, request: &mut [u8]) -> Result<(C::Reply, bool)> {
         let mut reply = Message::<ReplyHeader, C::Reply>::new_zeroed();
-        let status = self.exchange(C::OPCODE, header, request, reply.as_mut_bytes())?;
+        let status = self.exchange(C::OPCODE, request, reply.as_mut_bytes())?;
         Ok((reply.body, status == STATUS_MORE_PAGES))
     }
 
-    fn exchange(
-        &self,
-        opcode: &Opcode,
-        header: &RequestHeader,
-        request: &[u8],
-        reply: &mut [u8],
-    ) -> Result<u32> {
-        let sent = if header.activity == 0 {
+    fn exchange(&self, opcode: &Opcode, request: &mut [u8], reply: &mut [u8]) -> Result<u32> {
+        let state = &mut *self.function.state.lock();
+        self.admit(state)?;
+        let replies = &mut state.channel.replies;
+        let header = self.header(
+            opcode,
+            (request.len(), reply.len()),
+            replies.next_activity(),
+        );
+        header.write_to_prefix(request).map_err(|_| EINVAL)?;
+
+        let start = Instant::<Monotonic>::now();
+        let sent = if replies.has_timed_out() {
+            self.transfer_checked(replies, (opcode, &header), request, reply)
+        } else {
             let sent = self.transfer(request, reply);
-            // This command has no activity id, and may have been queued behind one that timed out.
-            // The reply may then belong to that command.
-            if self.may_get_stale_reply() {
+            // This command has no activity id, and may have been queued behind one of mana.ko's
+            // that timed out. The reply may then belong to that command.
+            if self.has_given_up() {
                 Err(ETIMEDOUT)
             } else {
                 sent
             }
-        } else {
-            self.transfer_checked(opcode, header, request, reply)
         };
-        self.conclude(opcode, sent, reply)
+        self.count_wait(&mut state.channel.waits, start.elapsed());
+
+        let result = self.conclude(opcode, sent, reply);
+        if result == Err(ETIMEDOUT) {
+            self.recover_from_timeout(state);
+        }
+        result
     }
 
     /// Passes `request` to mana.ko, which fills `reply` with the next reply that arrives.
@@ -148,19 +125,13 @@ impl Gdma {
         })
     }
 
-    /// Records, traces and logs the result of a command. Returns firmware's status.
+    /// Traces and logs the result of a command. Returns firmware's status.
     pub(crate) fn conclude(&self, opcode: &Opcode, sent: Result, reply: &[u8]) -> Result<u32> {
         let (answer, _) = ReplyHeader::read_from_prefix(reply).map_err(|_| EINVAL)?;
         // A late reply ends the next command's wait early, and `sent` then reflects the late
         // reply's status. The right reply may still overwrite the buffer before mana.ko returns.
         let is_consistent = sent.is_ok() == answer.is_success();
         let result = if is_consistent { sent } else { Err(ETIMEDOUT) };
-        let timed_out = result == Err(ETIMEDOUT);
-        self.replies.last_timed_out.store(timed_out, Relaxed);
-        if timed_out {
-            self.replies.next_activity();
-        }
-
         let (name, status) = (opcode.name, answer.status);
         let error = result.map_or_else(Error::to_errno, |()| 0);
         // SAFETY: By the type invariant, the context and its `dev` are valid. `name` is a C string.

@@ -125,7 +125,7 @@ impl<H: CqCallback> Entry<H> {
     /// # Safety
     ///
     /// `queue` must be the `queue` field of an `Entry<H>`. The caller must have read it from the
-    /// table or from an EQ's `child_cq`, within the current RCU read-side critical section.
+    /// table, within the current RCU read-side critical section.
     unsafe extern "C" fn on_event(_: *mut c_void, queue: *mut bindings::gdma_queue) {
         // SAFETY: By the safety requirement, `queue` is the first field of a `repr(C)` `Entry<H>`,
         // and the caller holds the RCU read lock. An entry is freed only after a grace period.
@@ -291,11 +291,6 @@ impl<H: CqCallback> InstalledCq<H> {
     fn entry(&self) -> &Entry<H> {
         // SAFETY: By the type invariant, `self.table` owns the entry, so the entry outlives `self`.
         unsafe { self.entry.as_ref() }
-    }
-
-    /// Returns the entry's `gdma_queue`.
-    pub(crate) fn as_raw(&self) -> *mut bindings::gdma_queue {
-        self.entry().queue.get()
     }
 
     /// Calls `access` with the handler, under the spinlock that a completion event takes.

@@ -4,8 +4,8 @@
 
 use crate::{
     bindings,
+    function::Function,
     quarantine::{ModuleState, Quarantine},
-    replies::Replies,
 };
 use kernel::{
     auxiliary,
@@ -52,7 +52,7 @@ impl Drop for Unbinding {
 ///
 /// `raw` is the `gdma_dev` of an auxiliary device that is bound to this driver. While the device is
 /// bound, mana.ko keeps these valid: the `gdma_dev`, its `gdma_context` and that context's `dev`,
-/// command channel, CQ table, BAR mapping and netdevs.
+/// command channel, CQ table, BAR mapping and netdevs. That `dev` is a PCI device.
 #[pin_data(PinnedDrop)]
 pub struct Gdma {
     raw: *mut bindings::gdma_dev,
@@ -61,7 +61,7 @@ pub struct Gdma {
     /// The doorbell pages that are allocated to user contexts.
     #[pin]
     pub(crate) doorbell_pages: Mutex<RBTree<DoorbellPage, ()>>,
-    pub(crate) replies: Arc<Replies>,
+    pub(crate) function: Arc<Function>,
     release: Arc<Release>,
 }
 
@@ -72,7 +72,7 @@ unsafe impl Send for Gdma {}
 // not change while the device is bound, or are read with volatile loads.
 unsafe impl Sync for Gdma {}
 
-/// Returns the `gdma_dev` behind `device`, or `None` if mana.ko did not register the device.
+/// Returns the `gdma_dev` behind `device`, if mana.ko registered the device for a PCI function.
 fn gdma_dev_of(device: &auxiliary::Device<Bound>) -> Option<*mut bindings::gdma_dev> {
     // CAST: `auxiliary::Device` is a transparent wrapper of `struct auxiliary_device`.
     let raw = core::ptr::from_ref(device).cast::<kernel::bindings::auxiliary_device>();
@@ -85,7 +85,9 @@ fn gdma_dev_of(device: &auxiliary::Device<Bound>) -> Option<*mut bindings::gdma_
     }
     // SAFETY: mana.ko registered the device, as checked above. It embeds each of its auxiliary
     // devices at the start of a `mana_adev`.
-    Some(unsafe { (*raw.cast::<bindings::mana_adev>()).mdev })
+    let gdma_dev = unsafe { (*raw.cast::<bindings::mana_adev>()).mdev };
+    // SAFETY: mana.ko keeps the `gdma_dev` and its context valid while the device is bound.
+    unsafe { bindings::mana_helper_is_pci((*(*gdma_dev).gdma_context).dev) }.then_some(gdma_dev)
 }
 
 impl Gdma {
@@ -112,13 +114,14 @@ impl Gdma {
             doorbell_pages <- new_mutex!(RBTree::new()),
             release,
             // This field comes last. No later failure can then skip the release in `drop`.
-            replies: Replies::acquire(device.parent())?,
+            function: Function::acquire(device.parent())?,
         });
         let this = Arc::pin_init(this, GFP_KERNEL)?;
         devres::register(device.as_ref(), unbinding, GFP_KERNEL)?;
         // INVARIANT: `raw` belongs to `device`, which is bound. From here on, `Unbinding` keeps the
         // device bound until `this` is dropped.
         this.release.is_awaited.store(true, Relaxed);
+        this.function.check_halt();
         this.release_leftovers();
         Ok(this)
     }
@@ -160,6 +163,12 @@ impl Gdma {
         flags & u64::from(bindings::MANA_HELPER_LARGE_PAGES) != 0
     }
 
+    /// Returns the size in bytes of the largest buffer that can be mapped for DMA in one piece.
+    pub fn max_mapping_size(&self) -> usize {
+        // SAFETY: By the type invariant, the context and its `dev` are valid.
+        unsafe { bindings::dma_max_mapping_size((*self.context()).dev) }
+    }
+
     /// Returns the number of Ethernet ports of the PCI function.
     pub fn ports(&self) -> u32 {
         // SAFETY: By the type invariant, the context is valid.
@@ -195,7 +204,7 @@ impl PinnedDrop for Gdma {
     fn drop(self: Pin<&mut Self>) {
         // If this runs out of memory, the quarantined memory is leaked and a warning is logged.
         let _ = self.leave_quarantine();
-        self.replies.release(self.is_going_down());
+        self.function.release(self.is_going_down());
         self.release.done.complete_all();
     }
 }

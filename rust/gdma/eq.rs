@@ -6,7 +6,10 @@ use crate::{bindings, Gdma};
 use kernel::{
     error::{from_err_ptr, to_result},
     prelude::*,
-    sync::Arc,
+    sync::{
+        atomic::{Acquire, Atomic},
+        Arc,
+    },
 };
 use mana_hw::id::{EqId, QueueId};
 
@@ -154,9 +157,7 @@ impl Drop for EventQueue {
 ///
 /// # Invariants
 ///
-/// - `raw` is an EQ that is valid for as long as `_owner` lives.
-/// - mana.ko has created no CQ on the EQ, so it does not write the EQ's `child_cq`.
-/// - No other `CompletionEq` refers to the EQ.
+/// `raw` is an EQ that is valid for as long as `_owner` lives.
 pub struct CompletionEq {
     raw: *mut bindings::gdma_queue,
     _owner: Arc<dyn Send + Sync>,
@@ -165,8 +166,8 @@ pub struct CompletionEq {
 // SAFETY: `_owner` is `Send` and `Sync`, and any thread may access the EQ at `raw`.
 unsafe impl Send for CompletionEq {}
 
-// SAFETY: The methods only read the EQ's id, which does not change, and its count of throttle
-// events. They read the count with `u64_stats_read`, as mana.ko does.
+// SAFETY: The methods only read the EQ's id, which does not change, and its consumer index, which
+// they read atomically.
 unsafe impl Sync for CompletionEq {}
 
 impl CompletionEq {
@@ -179,7 +180,7 @@ impl CompletionEq {
         let (interrupt, context) = (vector.wrapping_add(1), core::ptr::null_mut());
         // SAFETY: The safety requirement applies only to a callback, and there is none.
         let eq = unsafe { EventQueue::new(gdma, interrupt, None, context, None) }?;
-        // SAFETY: `eq` owns the EQ. The EQ is new, so it has no CQ and no other `CompletionEq`.
+        // SAFETY: `eq` owns the EQ.
         Ok(unsafe { Self::from_raw(eq.raw, Arc::new(eq, GFP_KERNEL)?) })
     }
 
@@ -187,18 +188,13 @@ impl CompletionEq {
     ///
     /// # Safety
     ///
-    /// `raw` must be an EQ that is valid for as long as `owner` lives. mana.ko must create no CQ on
-    /// it, and no other `CompletionEq` may refer to it.
+    /// `raw` must be an EQ that is valid for as long as `owner` lives.
     pub(crate) unsafe fn from_raw(
         raw: *mut bindings::gdma_queue,
         owner: Arc<dyn Send + Sync>,
     ) -> Self {
-        // INVARIANT: The safety requirements are the type's invariants.
+        // INVARIANT: The safety requirement is the type's invariant.
         Self { raw, _owner: owner }
-    }
-
-    pub(crate) fn as_raw(&self) -> *mut bindings::gdma_queue {
-        self.raw
     }
 
     pub(crate) fn id(&self) -> EqId {
@@ -206,10 +202,11 @@ impl CompletionEq {
         EqId(unsafe { (*self.raw).id })
     }
 
-    /// Returns the number of throttle events that mana.ko has read from the EQ.
-    pub(crate) fn throttle_events(&self) -> u64 {
-        // SAFETY: By the type invariant, `raw` is a valid EQ.
-        unsafe { bindings::compat_helper_eq_throttles(self.raw) }
+    /// Returns the index of the event that mana.ko is handling, or else of the next one.
+    pub(crate) fn head(&self) -> u32 {
+        // SAFETY: By the type invariant, `raw` is a valid EQ. mana.ko changes the field with a
+        // single, aligned store.
+        unsafe { Atomic::from_ptr(&raw mut (*self.raw).head) }.load(Acquire)
     }
 }
 

@@ -20,6 +20,8 @@ pub mod doorbell;
 pub mod eq;
 #[cfg(MANA_RDMA_KUNIT)]
 pub mod fixture;
+mod function;
+mod halt;
 mod layout;
 pub mod memory;
 pub mod mr;
@@ -27,6 +29,7 @@ pub mod object;
 mod quarantine;
 pub mod region;
 mod replies;
+mod timeout;
 pub mod vector;
 pub mod vport;
 

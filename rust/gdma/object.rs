@@ -68,6 +68,7 @@ impl<D: Command, M: Send + 'static> FirmwareObject<D, M> {
     /// If the destroy fails, this moves the memory to the quarantine and returns `None`.
     pub fn destroy(&mut self) -> Option<M> {
         self.try_destroy().unwrap_or_else(|_| {
+            self.gdma.function.state.lock().channel.has_leaked = true;
             if let Some(memory) = self.memory.take().filter(|_| mem::needs_drop::<M>()) {
                 self.gdma.quarantine(memory);
             }

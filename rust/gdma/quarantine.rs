@@ -8,7 +8,11 @@
 //! The usual cause is a reset of the PCI function, which finishes only after the auxiliary devices
 //! are removed. So a device that is removed passes its quarantine to the module.
 
-use crate::{replies::FUNCTIONS, Gdma};
+use crate::{
+    function::{Functions, FUNCTIONS},
+    halt::{HaltWatcher, WATCH_MS},
+    Gdma,
+};
 use core::{mem, ptr};
 use kernel::{
     devres::Devres,
@@ -17,6 +21,7 @@ use kernel::{
         atomic::{Acquire, AtomicFlag, Full, Relaxed, Release},
         global_lock,
     },
+    time::{delay::fsleep, Delta},
 };
 
 /// The quarantined memory of one device. Dropping this leaks the memory, unless `may_free` is set.
@@ -72,7 +77,7 @@ global_lock! {
 /// Whether the [`ModuleState`] exists. It is set after the global locks are initialised.
 static OPEN: AtomicFlag = AtomicFlag::new(false);
 
-/// The state that outlives a device: its quarantine, and the record of its command timeouts.
+/// The state that outlives a device: its quarantine, and the record of its PCI function.
 ///
 /// A module must create this before it probes any device.
 pub struct ModuleState(());
@@ -82,7 +87,7 @@ impl ModuleState {
     ///
     /// # Errors
     ///
-    /// `EBUSY` if this function has been called before.
+    /// `EBUSY` if this function has been called before, and `ENOMEM` if an allocation fails.
     pub fn new() -> Result<Self> {
         static TAKEN: AtomicFlag = AtomicFlag::new(false);
         if TAKEN.xchg(true, Full) {
@@ -94,6 +99,7 @@ impl ModuleState {
             LEFTOVERS.init();
             FUNCTIONS.init();
         }
+        FUNCTIONS.lock().watcher = Some(HaltWatcher::new()?);
         OPEN.store(true, Release);
         Ok(Self(()))
     }
@@ -106,7 +112,16 @@ impl ModuleState {
 impl Drop for ModuleState {
     fn drop(&mut self) {
         OPEN.store(false, Relaxed);
-        FUNCTIONS.lock().clear();
+        // Nothing else would let a halted function do DMA again after its reset.
+        while FUNCTIONS.lock().has_halted() {
+            fsleep(Delta::from_millis(WATCH_MS.into()));
+        }
+        let functions = mem::replace(&mut *FUNCTIONS.lock(), Functions::NONE);
+        // The watcher must not drop the last reference to itself.
+        functions
+            .watcher
+            .as_ref()
+            .inspect(|watcher| watcher.disable());
         for leftover in mem::take(&mut *LEFTOVERS.lock()) {
             let quarantine = &leftover.quarantine;
             quarantine.try_access_with(|quarantine| quarantine.may_free.store(false, Relaxed));

@@ -173,12 +173,12 @@ impl<'a> Builder<'a> {
         for word in list.iter_mut() {
             *word = pages.next().ok_or(EINVAL)?;
         }
-        let header = self.gdma.header::<C>(length * 8);
+        let header = RequestHeader::default();
         let body = command(list.len() as u32);
         Message { header, body }
             .write_to(start.as_mut_bytes())
             .map_err(|_| EINVAL)?;
-        self.gdma.send::<C>(&header, request.as_bytes())
+        self.gdma.send::<C>(request.as_mut_bytes())
     }
 
     /// Checks that firmware expects more pages if, and only if, some are left.

@@ -8,14 +8,7 @@
 //! firmware was seen to echo at probe.
 
 use crate::Gdma;
-use kernel::{
-    device::Device,
-    prelude::*,
-    sync::{
-        atomic::{Atomic, AtomicFlag, Relaxed},
-        global_lock, new_mutex, Arc, Mutex,
-    },
-};
+use kernel::prelude::*;
 use mana_hw::command::{
     adapter::{QueryCapabilities, QueryResources, Resources},
     Command, Echo, Message, Opcode, Recipient, ReplyHeader, RequestHeader,
@@ -32,135 +25,112 @@ struct Echoes {
     rdma: Option<Echo>,
 }
 
-/// The record of one PCI function's command timeouts.
-///
-/// Both auxiliary devices of the function share its command channel. A late reply can also arrive
-/// after either device has been removed. So this record belongs to the PCI function.
-#[pin_data]
-pub(crate) struct Replies {
-    /// The next activity id. It is zero until a command times out.
-    activity: Atomic<u32>,
-    /// Whether the most recent command timed out.
-    pub(crate) last_timed_out: AtomicFlag,
-    /// After a timeout, this lock also serialises the driver's commands.
-    #[pin]
-    echoes: Mutex<Echoes>,
-}
-
-struct Function {
-    /// The address of the PCI function's `struct device`.
-    key: usize,
-    users: u32,
-    replies: Arc<Replies>,
-}
-
-global_lock! {
-    // SAFETY: `ModuleState::new` initialises the lock exactly once. All other users run within or
-    // after `Gdma::new`, which fails until then.
-    pub(crate) unsafe(uninit) static FUNCTIONS: Mutex<Functions> = Functions(KVec::new());
-}
-
-/// The PCI functions that the driver is bound to, and those on which it has seen a timeout.
-pub(crate) struct Functions(KVec<Function>);
-
-impl Functions {
-    pub(crate) fn clear(&mut self) {
-        self.0 = KVec::new();
+impl Echoes {
+    /// Returns `None` for Ethernet commands, where mana.ko itself relies on the echo.
+    fn of(&mut self, recipient: Recipient) -> Option<&mut Option<Echo>> {
+        match recipient {
+            Recipient::Function => Some(&mut self.function),
+            Recipient::Rdma => Some(&mut self.rdma),
+            Recipient::Ethernet => None,
+        }
     }
+}
+
+/// What tells the replies of one command channel apart.
+#[derive(Default)]
+pub(crate) struct Replies {
+    /// The latest activity id. It is zero until a command times out.
+    activity: u32,
+    echoes: Echoes,
 }
 
 impl Replies {
-    /// Returns the record of `function`. The caller must later call [`Self::release`].
-    pub(crate) fn acquire(function: &Device) -> Result<Arc<Self>> {
-        let (key, functions) = (
-            core::ptr::from_ref(function).addr(),
-            &mut FUNCTIONS.lock().0,
-        );
-        if let Some(known) = functions.iter_mut().find(|known| known.key == key) {
-            known.users += 1;
-            return Ok(known.replies.clone());
-        }
-        let replies = pin_init!(Self {
-            activity: Atomic::new(0),
-            last_timed_out: AtomicFlag::new(false),
-            echoes <- new_mutex!(Echoes::default()),
-        });
-        let replies = Arc::pin_init(replies, GFP_KERNEL)?;
-        let function = Function {
-            key,
-            users: 1,
-            replies: replies.clone(),
-        };
-        functions.push(function, GFP_KERNEL)?;
-        Ok(replies)
-    }
-
-    /// Drops one user of the record. The last user removes it, unless a late reply can still
-    /// arrive.
-    pub(crate) fn release(&self, channel_ends: bool) {
-        FUNCTIONS.lock().0.retain(|known| {
-            if !core::ptr::eq(&*known.replies, self) {
-                return true;
-            }
-            known.users -= 1;
-            known.users != 0 || (self.has_timed_out() && !channel_ends)
-        });
-    }
-
     pub(crate) fn has_timed_out(&self) -> bool {
-        self.activity.load(Relaxed) != 0
+        self.activity != 0
     }
 
-    /// Returns a new activity id. From this call on, [`Self::has_timed_out`] returns true.
-    #[cold]
-    pub(crate) fn next_activity(&self) -> u32 {
-        // Use only odd ids, so that the counter never wraps around to zero.
-        let _ = self.activity.cmpxchg(0, 1, Relaxed);
-        self.activity.fetch_add(2, Relaxed)
+    /// Makes each later command have an activity id. Odd ids never wrap around to zero.
+    pub(crate) fn note_timeout(&mut self) {
+        self.activity |= 1;
+    }
+
+    /// Returns the activity id for the next command.
+    pub(crate) fn next_activity(&mut self) -> u32 {
+        if self.has_timed_out() {
+            self.activity = self.activity.wrapping_add(2);
+        }
+        self.activity
     }
 }
 
 impl Gdma {
     /// Sends a command that has no side effects, and accepts any reply, even a late one.
-    fn query<C: Command>(&self, body: C) -> Result<(Echo, C::Reply)> {
-        let mut header = self.header::<C>(size_of::<Message<RequestHeader, C>>());
-        header.activity = TEST_ACTIVITY;
+    fn query<C: Command>(&self, replies: &mut Replies, body: C) -> Result<(Echo, C::Reply)> {
+        let activity = match replies.next_activity() {
+            0 => TEST_ACTIVITY,
+            activity => activity,
+        };
         let mut reply = Message::<ReplyHeader, C::Reply>::new_zeroed();
+        let sizes = (size_of::<Message<RequestHeader, C>>(), size_of_val(&reply));
+        let header = self.header(C::OPCODE, sizes, activity);
         let sent = self.transfer(Message { header, body }.as_bytes(), reply.as_mut_bytes());
-        self.conclude(C::OPCODE, sent, reply.as_mut_bytes())?;
+        self.conclude(C::OPCODE, sent, reply.as_mut_bytes())
+            .inspect_err(|&error| {
+                if error == ETIMEDOUT {
+                    replies.note_timeout();
+                }
+            })?;
         Ok((header.echo_in(&{ reply.header }), reply.body))
     }
 
-    fn echo(&self, echoes: &mut Echoes, recipient: Recipient) -> Result<Echo> {
-        let (known, test): (_, fn(&Self) -> Result<Echo>) = match recipient {
-            Recipient::Ethernet => return Ok(Echo::ALL),
-            Recipient::Function => (&mut echoes.function, |this| {
-                Ok(this.query(QueryResources {})?.0)
-            }),
-            Recipient::Rdma => (&mut echoes.rdma, |this| {
-                Ok(this.query(QueryCapabilities {})?.0)
-            }),
+    fn echo(&self, replies: &mut Replies, recipient: Recipient) -> Result<Echo> {
+        let test = |replies: &mut Replies| match recipient {
+            Recipient::Rdma => Ok(self.query(replies, QueryCapabilities {})?.0),
+            _ => self.query(replies, QueryResources {}).map(|(echo, _)| echo),
         };
-        if known.is_none() && self.may_get_stale_reply() {
+        let Some(known) = replies.echoes.of(recipient).copied() else {
+            return Ok(Echo::ALL);
+        };
+        if known.is_none() && replies.has_timed_out() {
             // The first reply may be a late one, so discard it.
-            let _ = test(self);
+            let _ = test(replies);
         }
-        Ok(*known.insert(known.map_or_else(|| test(self), Ok)?))
+        let echo = known.map_or_else(|| test(replies), Ok)?;
+        if let Some(known) = replies.echoes.of(recipient) {
+            *known = Some(echo);
+        }
+        Ok(echo)
     }
 
     /// Tests which header fields firmware echoes in the replies of `recipient`.
     ///
     /// The driver calls this at probe, before a command can have timed out.
     pub fn learn_echo(&self, recipient: Recipient) -> Option<Echo> {
+        let state = &mut *self.function.state.lock();
+        self.admit(state).ok()?;
         // A failure is logged. The first command that needs the result repeats the test.
-        self.echo(&mut self.replies.echoes.lock(), recipient).ok()
+        self.echo(&mut state.channel.replies, recipient).ok()
+    }
+
+    /// Returns whether firmware answers a query, with a reply that is not a late one.
+    pub(crate) fn is_answering(&self, replies: &mut Replies) -> bool {
+        // After two replies during one wait, mana.ko ends each wait before the reply has come.
+        let is_empty = |reply: &Resources| reply.as_bytes().iter().all(|&byte| byte == 0);
+        match replies.echoes.function {
+            Some(known) if known.activity => self
+                .query(replies, QueryResources {})
+                .is_ok_and(|(echo, _)| echo.activity),
+            _ => self
+                .drain_late_reply(replies)
+                .is_some_and(|reply| !is_empty(&reply)),
+        }
     }
 
     /// Repeats a query until two consecutive replies are equal, and returns that reply.
     ///
     /// If a late reply was pending, one of these queries has received it.
-    fn drain_late_reply(&self) -> Option<Resources> {
-        let ask = || Some(self.query(QueryResources {}).ok()?.1);
+    fn drain_late_reply(&self, replies: &mut Replies) -> Option<Resources> {
+        let mut ask = || Some(self.query(replies, QueryResources {}).ok()?.1);
         let mut earlier = ask();
         (0..2).find_map(|_| {
             let before = core::mem::replace(&mut earlier, ask())?;
@@ -174,18 +144,19 @@ impl Gdma {
     #[cold]
     pub(crate) fn transfer_checked(
         &self,
-        opcode: &Opcode,
-        header: &RequestHeader,
+        replies: &mut Replies,
+        (opcode, header): (&Opcode, &RequestHeader),
         request: &[u8],
         reply: &mut [u8],
     ) -> Result {
-        let mut echoes = self.replies.echoes.lock();
-        let echo = self.echo(&mut echoes, opcode.recipient).ok();
+        let echo = self.echo(replies, opcode.recipient).ok();
         let is_numbered = echo.is_some_and(|echo| echo.activity);
-        let marker = (!is_numbered).then(|| self.drain_late_reply()).flatten();
+        let marker = (!is_numbered)
+            .then(|| self.drain_late_reply(replies))
+            .flatten();
+
         // Send the command even if its reply cannot be trusted, because it may have to stop a QP.
         let sent = self.transfer(request, reply);
-
         let (answer, body) = ReplyHeader::read_from_prefix(reply).map_err(|_| EINVAL)?;
         let is_marker = |marker: Resources| {
             opcode.code != QueryResources::OPCODE.code && body.starts_with(marker.as_bytes())

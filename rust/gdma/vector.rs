@@ -3,16 +3,13 @@
 //! Completion vectors. A vector is one EQ, and the CQs that raise their events on it.
 //!
 //! When an EQ is nearly full, the device replaces completion events with a throttle event, which
-//! names no CQ. mana.ko counts the throttle event, and calls the callbacks of the EQ's `child_cq`
-//! entries as if they had a completion. It skips a child that is not in the CQ table. The driver
-//! cannot add a dummy CQ to that table, because firmware allocates all of its ids.
+//! names no CQ. Most versions of mana.ko drop that event. But all of them advance the EQ's consumer
+//! index for it. So the driver compares that index with the events that have reached its CQs.
 //!
-//! So one of the vector's real CQs is the EQ's child. If the EQ's throttle count has changed when a
-//! callback runs, the call is for a throttle event. The callback then queues a sweep: a work item
-//! that checks every CQ of the vector for lost events.
+//! It does so at each completion event, and from a timer for a throttle event that comes last. A
+//! gap starts a sweep, which checks every CQ of the vector for a lost event.
 
 use crate::{
-    bindings,
     cq_table::{CqCallback, CqTable, InstalledCq},
     eq::CompletionEq,
 };
@@ -34,9 +31,9 @@ use rdma::{
     work::{Work, WorkHandler, WorkQueue},
 };
 
-/// The delay between sweeps starts at `SOON_MS`, and doubles up to `LATER_MS`.
+/// The delay between two checks of an EQ starts at `SOON_MS`, and doubles up to `LATER_MS`.
 const SOON_MS: Msecs = 1;
-const LATER_MS: Msecs = 32;
+const LATER_MS: Msecs = 50;
 
 /// The event handler of one CQ.
 ///
@@ -53,7 +50,7 @@ pub trait CqHandler: Send + 'static {
 
 /// The CQ table's callback for a CQ on a vector.
 ///
-/// It passes completion events to the [`CqHandler`], and queues a sweep for a throttle event.
+/// It passes completion events to the [`CqHandler`], and accounts for them.
 pub struct VectorCallback {
     vector: CompletionVector,
     handler: Option<KBox<dyn CqHandler>>,
@@ -70,32 +67,65 @@ impl VectorCallback {
 
 impl CqCallback for VectorCallback {
     fn interrupt(&mut self) {
+        // mana.ko handles the events of an EQ one at a time, so only this CPU writes the tally.
         let inner = &self.vector.0;
-        // mana.ko handles the events of an EQ one at a time, so no other CPU can be updating
-        // `throttles_at_interrupt`.
-        let count = inner.eq.throttle_events();
-        if count == inner.throttles_at_interrupt.read_once() {
-            if let Some(handler) = &mut self.handler {
-                handler.interrupt();
-            }
-        } else {
-            inner.throttles_at_interrupt.write_once(count);
+        let (head, before) = (inner.eq.head(), Tally::from(inner.tally.read_once()));
+        let after = Tally {
+            next: head.wrapping_add(1),
+            throttles: before.throttles_up_to(head),
+        };
+        inner.tally.write_once(after.into());
+        if after.throttles != before.throttles {
             inner.run_now();
+        }
+        if let Some(handler) = &mut self.handler {
+            handler.interrupt();
         }
     }
 }
 
+/// An account of an EQ's events, as of the latest one that reached a CQ.
+///
+/// Each event that reached none counts as a throttle event. It may also have been a late event for
+/// a CQ that is gone, which costs only a needless sweep.
+#[derive(Clone, Copy)]
+struct Tally {
+    /// The index of the first event that is not accounted for.
+    next: u32,
+    throttles: u32,
+}
+
+impl Tally {
+    /// Returns the number of throttle events before index `head`, modulo 2^32.
+    fn throttles_up_to(self, head: u32) -> u32 {
+        // `head` is one behind while mana.ko is still handling the latest event.
+        let gap = (head.wrapping_sub(self.next) as i32).max(0);
+        self.throttles.wrapping_add_signed(gap)
+    }
+}
+
+impl From<u64> for Tally {
+    fn from(word: u64) -> Self {
+        Self {
+            next: word as u32,
+            throttles: (word >> 32) as u32,
+        }
+    }
+}
+
+impl From<Tally> for u64 {
+    fn from(tally: Tally) -> Self {
+        Self::from(tally.next) | (Self::from(tally.throttles) << 32)
+    }
+}
+
 /// The CQs of a vector, and the state of its sweeps.
-///
-/// # Invariants
-///
-/// If `child` is `Some`, it is a key of `cqs`, and the EQ's `child_cq[0]` is that CQ's table entry.
-/// Otherwise `child_cq[0]` is null.
 struct AttachedCqs {
     cqs: RBTree<CqId, InstalledCq<VectorCallback>>,
-    child: Option<CqId>,
-    /// The EQ's count of throttle events at the last sweep.
-    throttles_at_sweep: u64,
+    /// The number of throttle events at the last check.
+    throttles: u32,
+    /// Whether the next check must sweep even if no throttle event has come.
+    is_recovering: bool,
     delay: Msecs,
 }
 
@@ -103,45 +133,38 @@ struct AttachedCqs {
 struct VectorInner {
     #[pin]
     attached: Mutex<AttachedCqs>,
-    /// The EQ's count of throttle events when a CQ's callback last ran.
-    throttles_at_interrupt: Atomic<u64>,
+    /// A [`Tally`].
+    tally: Atomic<u64>,
     total: Arc<Atomic<u64>>,
     eq: CompletionEq,
     table: Arc<CqTable>,
 }
 
-impl VectorInner {
-    /// Makes the first attached CQ the EQ's child, or clears the child if no CQ is attached.
-    fn choose_child(&self, attached: &mut AttachedCqs) {
-        let first = attached.cqs.iter().next();
-        attached.child = first.map(|(&id, _)| id);
-        let queue = first.map_or(core::ptr::null_mut(), |(_, installed)| installed.as_raw());
-        // SAFETY: By the invariant of `CompletionEq`, the EQ is valid and mana.ko does not write
-        // its `child_cq`. `queue` is null or an entry of `self.table`. The table frees its entries
-        // a grace period after the last `InstalledCq` is dropped. By the invariant of
-        // `AttachedCqs`, the entry is no longer the child by then.
-        unsafe { bindings::compat_helper_eq_set_child(self.eq.as_raw(), queue) };
-    }
-}
-
 impl WorkHandler for VectorInner {
     fn run(&self) -> Option<Msecs> {
         let attached = &mut *self.attached.lock();
-        let count = self.eq.throttle_events();
-        let new = count.wrapping_sub(core::mem::replace(&mut attached.throttles_at_sweep, count));
-        self.total.add(new, Relaxed);
+        let head = self.eq.head();
+        let count = Tally::from(self.tally.read_once()).throttles_up_to(head);
+        // A CPU that reorders stores can make the count one too high for a moment.
+        let new = count.wrapping_sub(core::mem::replace(&mut attached.throttles, count)) as i32;
+        let throttled = new != 0;
 
-        let cqs = attached.cqs.values();
-        let rechecks = cqs.filter_map(|cq| cq.with_handler(|cq| cq.check_lost_event(new != 0)));
-        attached.delay = match rechecks.max()? {
+        let mut recheck = Recheck::Never;
+        if throttled || attached.is_recovering {
+            self.total.add(i64::from(new) as u64, Relaxed);
+            let cqs = attached.cqs.values();
+            let all = cqs.filter_map(|cq| cq.with_handler(|cq| cq.check_lost_event(throttled)));
             // Until mana.ko rings the EQ's doorbell, one throttle event may also stand for later
-            // completions. This sweep may have run before that doorbell, so sweep again.
-            _ if new != 0 => SOON_MS,
+            // completions. This sweep may have run before that doorbell, so it is repeated.
+            let least = if throttled { Recheck::Soon } else { recheck };
+            recheck = all.fold(least, Recheck::max);
+        }
+        attached.is_recovering = recheck != Recheck::Never;
+        attached.delay = match recheck {
             Recheck::Soon => SOON_MS,
-            Recheck::Later => (2 * attached.delay).min(LATER_MS),
-            Recheck::Never => return None,
+            _ => (2 * attached.delay).min(LATER_MS),
         };
-        Some(attached.delay)
+        (!attached.cqs.is_empty()).then_some(attached.delay)
     }
 }
 
@@ -168,16 +191,19 @@ impl CompletionVector {
         queue: WorkQueue,
         total: Arc<Atomic<u64>>,
     ) -> Result<Self> {
-        // INVARIANT: By the invariant of `CompletionEq`, nothing has set the EQ's `child_cq`.
         let attached = AttachedCqs {
             cqs: RBTree::new(),
-            child: None,
-            throttles_at_sweep: 0,
-            delay: SOON_MS,
+            throttles: 0,
+            is_recovering: false,
+            delay: LATER_MS,
+        };
+        let tally = Tally {
+            next: eq.head(),
+            throttles: 0,
         };
         let inner = pin_init!(VectorInner {
             attached <- new_mutex!(attached),
-            throttles_at_interrupt: Atomic::new(0),
+            tally: Atomic::new(tally.into()),
             total,
             eq,
             table,
@@ -204,9 +230,7 @@ impl CompletionVector {
             .install(id, VectorCallback { vector, handler })?;
         let attached = &mut *self.0.attached.lock();
         attached.cqs.insert(node.into_node(id, installed));
-        if attached.child.is_none() {
-            self.0.choose_child(attached);
-        }
+        self.0.run_after(LATER_MS);
         Ok(AttachedCq {
             vector: self.clone(),
             id,
@@ -231,18 +255,9 @@ impl AttachedCq {
 
 impl Drop for AttachedCq {
     fn drop(&mut self) {
-        let inner = &self.vector.0;
-        let mut attached = inner.attached.lock();
-        let installed = attached.cqs.remove_node(&self.id);
-        if attached.child == Some(self.id) {
-            inner.choose_child(&mut attached);
-            // mana.ko may be about to deliver a throttle event to the old child, whose entry will
-            // be vacant by then. Queue a sweep so that the event is not lost.
-            attached.child.inspect(|_| inner.run_after(SOON_MS));
-        }
-        // Unlock first. Dropping `installed` takes the table's mutex, which is held across
-        // allocations, and a sweep must not wait for those.
-        drop(attached);
+        let installed = self.vector.0.attached.lock().cqs.remove_node(&self.id);
+        // The lock is free again. Dropping `installed` takes the table's mutex, which is held
+        // across allocations, and a sweep must not wait for those.
         drop(installed);
     }
 }

@@ -64,9 +64,8 @@ impl Vport {
         let this = Arc::new(this, GFP_KERNEL)?;
         let owner = this.clone();
         let eqs = (0..).map_while(move |index| {
-            // SAFETY: By the type invariant, `owner` keeps the port and its EQs valid, and mana.ko
-            // creates no CQ on them. The helper checks `index`. Each index occurs once, so each EQ
-            // gets one `CompletionEq`.
+            // SAFETY: By the type invariant, `owner` keeps the port and its EQs valid. The
+            // helper checks `index`.
             unsafe {
                 let eq = bindings::mana_helper_vport_eq(owner.raw, index);
                 (!eq.is_null()).then(|| CompletionEq::from_raw(eq, owner.clone()))

@@ -13,11 +13,11 @@ use kernel::{error::from_result, prelude::*};
 ///
 /// # Invariants
 ///
-/// `name` points to a static C string, and `priv_` is null.
+/// `name` points to a static C string. `priv_` is null, or points to one too.
 #[repr(transparent)]
 pub struct Counter(bindings::rdma_stat_desc);
 
-// SAFETY: By the type invariant the only pointer is to an immutable, static string.
+// SAFETY: By the type invariant the only pointers are to immutable, static strings.
 unsafe impl Sync for Counter {}
 
 impl Counter {
@@ -29,6 +29,16 @@ impl Counter {
             flags: 0,
             priv_: ptr::null(),
         })
+    }
+
+    /// Also shows a port's counter in `ports/N/counters`, as the standard counter `name`.
+    ///
+    /// The names are `port_xmit_data` and `port_rcv_data` for counts of bytes, and
+    /// `port_xmit_packets` and `port_rcv_packets`.
+    pub const fn standard(mut self, name: &'static CStr) -> Self {
+        // INVARIANT: `name` is static.
+        self.0.priv_ = kernel::str::as_char_ptr_in_const_context(name).cast();
+        self
     }
 }
 

@@ -3,10 +3,11 @@
 //! RDMA devices, and the trait that a driver implements for one.
 
 mod attributes;
+mod description;
 mod registration;
 
 pub use attributes::Attributes;
-pub use registration::{register, Config};
+pub use registration::{register, register_checked, Config};
 
 use crate::{
     bindings, c_enum,

@@ -90,6 +90,7 @@ pub mod netdev;
 mod object;
 pub mod port;
 pub mod restrack;
+pub mod sleep;
 pub mod sync;
 pub mod timer;
 pub mod uverbs;

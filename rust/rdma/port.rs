@@ -40,6 +40,9 @@ impl Mtu {
     }
 }
 
+/// A raw packet port has no GID. Its table has one empty entry, without which `ibstat` fails.
+const RAW_PACKET_GIDS: c_int = 1;
+
 /// The protocol of a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -167,6 +170,7 @@ unsafe extern "C" fn get_port_immutable<P: Provider>(
     // SAFETY: ib_core passes a live device. `out` is zeroed, and nothing else uses it meanwhile.
     let (device, out) = unsafe { (Device::<P>::from_raw(device), &mut *out) };
     out.pkey_tbl_len = 1;
+    out.gid_tbl_len = RAW_PACKET_GIDS;
     out.core_cap_flags = bindings::RDMA_CORE_PORT_RAW_PACKET;
     if let Protocol::Roce { gsi, gids, .. } = device.protocol(port) {
         out.gid_tbl_len = gids.into();
@@ -224,6 +228,7 @@ unsafe extern "C" fn query_port<P: Provider>(
                 bindings::ib_get_eth_speed(raw, port, &mut out.active_speed, &mut out.active_width)
             };
         } else {
+            out.gid_tbl_len = RAW_PACKET_GIDS;
             // `ib_get_eth_speed` needs an associated netdev, which only RoCE ports have.
             (out.active_width, out.active_speed) = width_and_speed(netdev.speed());
         }

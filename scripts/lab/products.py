@@ -145,6 +145,15 @@ def hpc_programs() -> Path:
 
 
 @functools.cache
+def monitoring_tools() -> Path:
+    """A /usr with ibstat and node_exporter."""
+    packages = ["infiniband-diags", "libibumad3", "libibmad5", "libibnetdisc5t64"]
+    packages += ["prometheus-node-exporter"]
+    name = f"monitoring-{key(root.SUITE, *packages)}"
+    return root.inner(cached(name, lambda tree: Suite(root.SUITE).unpack(packages, tree))) / "usr"
+
+
+@functools.cache
 def dpdk() -> Path:
     """A /usr with dpdk-testpmd. Installing its package would bring in every DPDK driver."""
 

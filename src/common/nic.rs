@@ -9,6 +9,7 @@ use gdma::{
     Gdma,
 };
 use kernel::{
+    fmt,
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
@@ -50,6 +51,27 @@ impl Nic {
     /// Returns whether each port has a GSI QP. The create command then names the port.
     pub(crate) fn has_gsi_per_port(&self) -> bool {
         self.ports > 1 && self.limits.has(Feature::GsiOnEveryPort)
+    }
+
+    /// Returns how many of the first ports have a GSI QP.
+    pub(crate) fn gsi_ports(&self) -> u32 {
+        match self.limits.gsi_shortfall() {
+            Some(_) => 0,
+            None if self.has_gsi_per_port() => self.ports,
+            None => 1,
+        }
+    }
+
+    /// Logs why a kernel consumer does not get `what` it has asked for, and returns `error`.
+    ///
+    /// Most consumers pass the error on in silence, or as a failed connection.
+    pub(crate) fn refuse(&self, error: Error, what: fmt::Arguments<'_>) -> Error {
+        dev_warn!(
+            self.gdma.parent(),
+            "a kernel consumer cannot have {}\n",
+            what
+        );
+        error
     }
 
     pub(crate) fn throttle_events(&self) -> u64 {

@@ -7,6 +7,7 @@
 
 use super::{datapath::QpDatapath, gsi::GsiRecovery, teardown::KernelQps};
 use crate::rnic::qp::RnicQp;
+use gdma::object::AnyFirmwareObject;
 use kernel::{
     prelude::*,
     sync::{new_mutex, Arc, Mutex},
@@ -20,7 +21,9 @@ pub(super) struct LiveQp {
     pub(super) datapath: Arc<QpDatapath>,
     /// `None` while a GSI QP restarts, and after a destroy was the only way to stop the QP.
     pub(super) firmware: Option<RnicQp>,
-    /// Whether a command has stopped the QP since its last reset.
+    /// The firmware QP, while firmware has not confirmed its destroy.
+    pub(super) undestroyed: Option<KBox<dyn AnyFirmwareObject>>,
+    /// Whether the device is known to have stopped the QP since its last reset.
     pub(super) is_stopped: bool,
     pub(super) events: QpEvents,
     pub(super) kernel_qps: Arc<KernelQps>,
@@ -39,20 +42,45 @@ impl LiveQp {
         self.datapath.gdma.call(command)
     }
 
+    /// Destroys the firmware QP, if there is one. After a refusal it may be called again.
+    pub(super) fn destroy(&mut self) -> Result {
+        if let Some(firmware) = self.firmware.take() {
+            self.undestroyed = Some(firmware.into_object());
+        }
+        self.undestroyed
+            .iter_mut()
+            .try_for_each(|qp| qp.try_release())?;
+        self.undestroyed = None;
+        Ok(())
+    }
+
+    /// Stops the QP without firmware's help, at the price of a reset of the PCI function.
+    pub(super) fn halt(&mut self) {
+        self.datapath
+            .gdma
+            .halt("firmware does not stop a kernel QP");
+        self.is_stopped = true;
+    }
+
+    /// Stops a QP that will not be used again, because its consumer is about to free its buffers.
+    pub(super) fn stop_for_good(&mut self) {
+        if !self.is_stopped && self.destroy().is_err() {
+            self.halt();
+        }
+        self.is_stopped = true;
+    }
+
     /// Stops the QP in the device, and then flushes it. After an error the QP may still be running.
     pub(super) fn force_error(&mut self) -> Result {
         if !self.is_stopped {
-            let moved = self.move_to(State::Error);
-            // If the QP is flushing already, an error CQE has shown that it has stopped.
-            if moved.is_err() && !self.datapath.is_flushing() {
+            if let Err(error) = self.move_to(State::Error) {
                 self.datapath.queues.with(|queues| queues.close());
-                match (moved, self.move_to(State::Reset)) {
-                    (_, Ok(())) => {}
-                    // Firmware is dead. The flush must come, or the consumer cannot disconnect.
-                    (Err(ETIMEDOUT), Err(ETIMEDOUT)) => self.kernel_qps.check_gsi_progress(),
-                    // The consumer is about to free its buffers, so the QP is destroyed instead.
-                    _ if self.kernel_qps.is_removing() => self.firmware = None,
-                    _ => return moved,
+                match self.move_to(State::Reset) {
+                    Ok(()) => {}
+                    // The flush must come, or the consumer cannot disconnect.
+                    Err(ETIMEDOUT) => self.halt(),
+                    Err(_) if self.kernel_qps.is_removing() => self.stop_for_good(),
+                    Err(_) => return Err(error),
                 }
             }
             self.is_stopped = true;
@@ -105,9 +133,12 @@ impl WorkHandler for QpControl {
         if let Some(gsi) = gsi {
             return gsi.recover(qp);
         }
-        if qp.datapath.has_fault() {
+        let is_fatal = qp.datapath.take_fault_event();
+        if is_fatal || qp.datapath.is_flushing() {
             // A refusal is logged. The consumer still gets the event, and its drain tries again.
             let _ = qp.force_error();
+        }
+        if is_fatal {
             qp.events.fatal();
         }
         None

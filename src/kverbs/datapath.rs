@@ -14,7 +14,7 @@ use crate::{
     common::mr::Mr,
     rnic::{addresses::Addresses, qp_table::FaultHandler},
 };
-use gdma::Gdma;
+use gdma::{memory::DmaMemory, Gdma};
 use kernel::{
     prelude::*,
     sync::{
@@ -38,6 +38,7 @@ use rdma::{
         wr::{self, Operation, Receives},
     },
     restrack::DriverAttrs,
+    sleep::is_freezable_thread,
     sync::{new_irq_save_lock, IrqSaveLock},
     work::Work,
 };
@@ -55,15 +56,21 @@ pub(super) struct QpDatapath {
     /// Whether the QP has had a fatal event or a CQ overrun since its last reset. It changes under
     /// `queues`.
     has_fault: AtomicFlag,
+    /// Whether the consumer has yet to get `IB_EVENT_QP_FATAL` for such a fault.
+    is_event_due: AtomicFlag,
     /// Whether a GSI QP refuses new sends. It changes under `queues`.
     pub(super) refuses_sends: AtomicFlag,
     /// The source addresses from which a GSI QP may send.
     pub(super) addresses: Arc<Addresses>,
+    /// Where the receives of a GSI QP put the excess of an oversized datagram.
+    pub(super) overflow: Option<DmaMemory>,
     send_cq: CqDatapath,
     receive_cq: CqDatapath,
     pub(super) number: u32,
-    dma_key: MemoryKey,
+    pub(super) dma_key: MemoryKey,
     signal_all: bool,
+    /// Whether a kernel thread that system sleep freezes has created the QP.
+    pub(super) has_freezable_owner: bool,
     pub(super) gdma: Arc<Gdma>,
 }
 
@@ -99,19 +106,23 @@ impl QpDatapath {
         number: u32,
         dma_key: MemoryKey,
         queues: WorkQueues<KernelHost>,
+        overflow: Option<DmaMemory>,
     ) -> Result<Arc<Self>> {
         let class = (c"mana_rdma QP fault", static_lock_class!());
         let datapath = pin_init!(Self {
             queues <- new_irq_save_lock!(queues),
             control <- Work::new(attr.adapter.workqueue.clone(), class, QpControl::new()),
             has_fault: AtomicFlag::new(false),
+            is_event_due: AtomicFlag::new(false),
             refuses_sends: AtomicFlag::new(false),
+            overflow,
             addresses: attr.adapter.addresses.clone(),
             send_cq: attr.send_cq.datapath.clone(),
             receive_cq: attr.receive_cq.datapath.clone(),
             number,
             dma_key,
             signal_all: attr.signal_all,
+            has_freezable_owner: is_freezable_thread(),
             gdma: attr.nic.gdma.clone(),
         });
         Arc::pin_init(datapath, GFP_KERNEL)
@@ -162,7 +173,7 @@ impl QpDatapath {
         self.cqs().for_each(|(cq, _)| cq.discard_cqes(groups));
     }
 
-    /// Returns whether the device has stopped the QP, so that the driver flushes it.
+    /// Returns whether the QP is in the error state, so that the driver flushes it.
     pub(super) fn is_flushing(&self) -> bool {
         self.queues.with(|queues| queues.has_failed())
     }
@@ -171,12 +182,28 @@ impl QpDatapath {
         self.has_fault.load(Relaxed)
     }
 
+    /// Pauses a GSI QP that had a fault before it was ready to send. Returns whether it is paused.
+    pub(super) fn pause_after_fault(&self) -> bool {
+        self.queues.with(|queues| {
+            if self.has_fault() && queues.pause(None) {
+                self.has_fault.store(false, Relaxed);
+            }
+            queues.is_paused()
+        })
+    }
+
+    /// Returns whether a fault has come since the last call.
+    pub(super) fn take_fault_event(&self) -> bool {
+        self.is_event_due.xchg(false, Relaxed)
+    }
+
     /// Handles a fatal event or a CQ overrun. The QP may still be running, so the work item has to
     /// stop it, or to restart it if it is a GSI QP.
     pub(super) fn report_fault(&self) {
         self.queues.with(|queues| {
             if !queues.is_reset() {
                 self.has_fault.store(!queues.pause(None), Relaxed);
+                self.is_event_due.store(true, Relaxed);
                 self.control.run_now();
             }
         })
@@ -186,6 +213,10 @@ impl QpDatapath {
     /// The device must have stopped the QP.
     pub(super) fn start_flushing(&self) {
         self.queues.with(|queues| {
+            if !queues.has_stopped() {
+                // A flush that an error CQE has scheduled would not wait for the CQEs since then.
+                self.cqs().for_each(|(cq, _)| cq.cancel_flush(self));
+            }
             queues.fail();
             self.schedule_flush();
         });
@@ -197,10 +228,11 @@ impl QpDatapath {
         self.cqs().for_each(|(cq, _)| cq.schedule_flush(self));
     }
 
+    /// The work item stops the side that the CQE does not name, or restarts a GSI QP.
     #[cold]
-    fn after_error_cqe(&self, is_paused: bool) {
+    fn after_error_cqe(&self, has_stopped: bool) {
         self.schedule_flush();
-        if is_paused {
+        if !has_stopped {
             self.control.run_now();
         }
     }
@@ -211,6 +243,7 @@ impl QpDatapath {
         self.queues.with(|queues| {
             queues.reset();
             self.has_fault.store(false, Relaxed);
+            self.is_event_due.store(false, Relaxed);
             self.cqs().for_each(|(cq, _)| cq.cancel_flush(self));
         });
     }
@@ -357,7 +390,7 @@ impl QpDatapath {
             |queues| {
                 let polled = queues.poll(ring, first, sides, &mut WcWriter { qp: self, slice });
                 if polled == Polled::Error {
-                    self.after_error_cqe(queues.is_paused());
+                    self.after_error_cqe(queues.has_stopped());
                 }
                 polled
             },

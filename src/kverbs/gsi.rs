@@ -2,9 +2,8 @@
 
 //! The GSI QP (QP1), which carries the MADs of rdma_cm.
 //!
-//! Any error stops a firmware QP, and one oversized datagram from the network is such an error.
-//! ib_mad never recovers from that. So the driver replaces the firmware QP behind the verbs QP, and
-//! moves the outstanding work requests to the new one.
+//! Any error stops a firmware QP, and ib_mad never recovers from that. So the driver replaces the
+//! firmware QP behind the verbs QP, and moves the outstanding work requests to the new one.
 //!
 //! The driver does not reset the old QP instead, because no source says where a reset leaves the
 //! rings of a datagram QP.
@@ -15,10 +14,10 @@ use super::{
     datapath::{errno, sges, QpDatapath, Sends},
     qp::KernelQpAttr,
     shadow::KernelHost,
+    sleep,
 };
 use crate::common::nic::qp_caps;
-use compat::code::{EADDRNOTAVAIL, ENETDOWN};
-use gdma::object::AnyFirmwareObject;
+use compat::code::{EADDRNOTAVAIL, ENETDOWN, EPROTO};
 use kernel::{
     prelude::*,
     sync::{
@@ -31,6 +30,7 @@ use mana_hw::{
     command::queue::{ModifyQp, QpCaps},
     limits::Limits,
     queues::{datagram::DatagramQueue, PostError, Sender},
+    wqe::Sge,
 };
 use rdma::{
     datapath::wr::Receives,
@@ -44,18 +44,21 @@ pub(super) const QPN: u32 = 1;
 const MIN_HOLDOFF_MS: Msecs = 100;
 const MAX_HOLDOFF_MS: Msecs = 30_000;
 
-/// While firmware does not answer, a send that takes this long shows that the QP has stopped too.
-const STALL_MS: Msecs = 1000;
+/// The largest MTU, so that no datagram is too long for a receive that ends in so many bytes.
+pub(super) const OVERFLOW_SIZE: u32 = 4096;
 
 fn ms_since(time: Instant<Monotonic>) -> Msecs {
     time.elapsed().as_millis().try_into().unwrap_or(Msecs::MAX)
 }
 
 /// Returns the queue sizes of a GSI QP. They are capped, because ib_mad ignores the device's limits.
+///
+/// A receive gets one more SGE for the overflow buffer, if firmware allows that.
 pub(super) fn caps(limits: &Limits, asked: Capacity) -> Result<QpCaps> {
     let capacity = Capacity {
         max_send_wr: asked.max_send_wr.min(limits.max_qp_wr),
         max_recv_wr: asked.max_recv_wr.min(limits.max_qp_wr),
+        max_recv_sge: asked.max_recv_sge + u32::from(asked.max_recv_sge < limits.max_recv_sge),
         ..asked
     };
     qp_caps(&limits.for_gsi(), &capacity)
@@ -68,12 +71,10 @@ pub(super) struct GsiRecovery {
     restarts: Arc<Atomic<u64>>,
     /// The commands that moved the QP to INIT, RTR and RTS.
     transitions: [Option<ModifyQp>; 3],
-    /// The failed firmware QP, while firmware refuses to destroy it.
-    failed: Option<KBox<dyn AnyFirmwareObject>>,
+    /// Whether firmware may have a GSI QP for this port that the driver cannot destroy.
+    may_have_orphan: bool,
     last_attempt: Option<Instant<Monotonic>>,
     holdoff: Msecs,
-    /// While firmware does not answer: the index of the oldest send, and when it became the oldest.
-    oldest_send: Option<(u32, Instant<Monotonic>)>,
     is_shut_down: bool,
 }
 
@@ -84,10 +85,9 @@ impl GsiRecovery {
             port: attr.port,
             restarts: attr.kverbs.gsi_restarts.clone(),
             transitions: [None; 3],
-            failed: None,
+            may_have_orphan: false,
             last_attempt: None,
             holdoff: MIN_HOLDOFF_MS,
-            oldest_send: None,
             is_shut_down: false,
         };
         Ok(KBox::new(this, GFP_KERNEL)?)
@@ -108,20 +108,25 @@ impl GsiRecovery {
     pub(super) fn shut_down(&mut self, qp: &mut LiveQp) {
         self.is_shut_down = true;
         qp.datapath.queues.with(|queues| queues.pause(None));
-        if qp.move_to(State::Error).is_err() {
-            qp.firmware = None;
-        }
-        qp.is_stopped = true;
+        qp.is_stopped |= qp.move_to(State::Error).is_ok();
+        qp.stop_for_good();
         fail_sends(&qp.datapath);
     }
 
-    /// Restarts a paused QP, or checks a running one for a stall. Returns when to run again.
+    /// Restarts a QP that has failed. Returns when to run again.
     pub(super) fn recover(&mut self, qp: &mut LiveQp) -> Option<Msecs> {
         if self.is_shut_down {
             return None;
         }
-        if !qp.datapath.queues.with(|queues| queues.is_paused()) {
-            return self.check_for_stall(qp);
+        if sleep::bars_connections() {
+            if qp.datapath.queues.with(|queues| queues.pause(None)) && !qp.is_stopped {
+                qp.is_stopped = qp.move_to(State::Error).is_ok();
+                fail_sends(&qp.datapath);
+            }
+            return Some(MIN_HOLDOFF_MS);
+        }
+        if !qp.datapath.pause_after_fault() {
+            return None;
         }
         let waited = self.last_attempt.map_or(Msecs::MAX, ms_since);
         if waited < self.holdoff {
@@ -141,26 +146,6 @@ impl GsiRecovery {
         None
     }
 
-    /// Pauses the QP if firmware does not answer and a send does not complete.
-    ///
-    /// A timeout alone proves nothing. After one late reply, mana.ko waits only 1 ms for the next.
-    fn check_for_stall(&mut self, qp: &LiveQp) -> Option<Msecs> {
-        let seen = self.oldest_send.take();
-        if !qp.datapath.gdma.last_command_timed_out() {
-            return None;
-        }
-        let (posted, oldest) = qp.datapath.queues.with(|queues| queues.positions().send);
-        if posted != oldest {
-            let unmoved = seen.filter(|&(index, _)| index == oldest);
-            let since = unmoved.map_or_else(Instant::now, |(_, since)| since);
-            if ms_since(since) >= STALL_MS && qp.datapath.queues.with(|queues| queues.pause(None)) {
-                return Some(0);
-            }
-            self.oldest_send = Some((oldest, since));
-        }
-        Some(STALL_MS / 2)
-    }
-
     fn log_restart(&self, qp: &LiveQp) {
         let (gdma, port) = (&qp.datapath.gdma, self.port);
         let cause = qp.datapath.queues.with(|queues| queues.pause_cause());
@@ -174,24 +159,28 @@ impl GsiRecovery {
             ),
             None => dev_warn!(
                 gdma.parent(),
-                "port {}: restarting the GSI QP after a fatal event, a CQ overrun or a stall\n",
+                "port {}: restarting the GSI QP after a fatal event, a CQ overrun or system sleep\n",
                 port
             ),
         }
     }
 
     fn destroy_failed(&mut self, qp: &mut LiveQp) -> Result {
-        // Unlike a destroy, this command can be repeated if firmware does not answer.
-        if qp.move_to(State::Error) == Err(ETIMEDOUT) {
-            return Err(ETIMEDOUT);
+        match qp.move_to(State::Error) {
+            // Unlike a destroy, this command can be repeated if firmware does not answer.
+            Err(ETIMEDOUT) => return Err(ETIMEDOUT),
+            moved => qp.is_stopped |= moved.is_ok(),
         }
-        if let Some(firmware) = qp.firmware.take() {
-            self.failed = Some(firmware.into_object());
-        }
-        match self.failed.as_mut().map(|object| object.try_release()) {
-            // After a timeout the QP may be gone. If it is not, firmware refuses the create.
-            None | Some(Ok(()) | Err(ETIMEDOUT)) => self.failed = None,
-            Some(refusal) => return refusal,
+        match qp.destroy() {
+            // The QP may be gone. If it is not, firmware refuses the create.
+            Err(ETIMEDOUT) if qp.is_stopped => {
+                (qp.undestroyed, self.may_have_orphan) = (None, true)
+            }
+            Err(ETIMEDOUT) => {
+                qp.halt();
+                return Err(ETIMEDOUT);
+            }
+            destroyed => destroyed?,
         }
         qp.datapath.unmap_ids();
         qp.datapath.discard_cqes();
@@ -200,11 +189,22 @@ impl GsiRecovery {
 
     fn restart(&mut self, qp: &mut LiveQp) -> Result {
         self.destroy_failed(qp)?;
-        let (firmware, mut rings) = self.args.create()?;
+        let (firmware, mut rings) = self.args.create().inspect_err(|&error| match error {
+            ETIMEDOUT => self.may_have_orphan = true,
+            EPROTO if self.may_have_orphan => {
+                let cause = "firmware refuses a new GSI QP";
+                qp.datapath.gdma.reset_to_recover(cause);
+            }
+            _ => {}
+        })?;
+        self.may_have_orphan = false;
         let sq_psn = qp.datapath.queues.with(|queues| queues.move_to(&mut rings));
         let handle = firmware.handle;
         firmware.entry.set_handler(qp.datapath.clone());
-        qp.firmware = Some(firmware);
+        if firmware.entry.had_fatal_event() {
+            qp.datapath.report_fault();
+        }
+        (qp.firmware, qp.is_stopped) = (Some(firmware), false);
         QpDatapath::map_ids(&qp.datapath)?;
 
         let [init, rtr, rts] = self.transitions;
@@ -214,10 +214,11 @@ impl GsiRecovery {
             qp.send(&command)?;
         }
         qp.datapath.queues.with(|queues| {
+            // The new QP may have failed too, while the commands above were under way.
+            queues.resume().then_some(()).ok_or(EIO)?;
             qp.datapath.refuses_sends.store(false, Relaxed);
-            queues.resume();
-        });
-        Ok(())
+            Ok(())
+        })
     }
 }
 
@@ -280,9 +281,18 @@ fn post_checked(
 /// it destroys the QP.
 #[inline(never)]
 pub(super) fn post_recv(qp: &QpDatapath, list: &mut Receives<'_>) -> Result {
+    let overflow = qp.overflow.as_ref().map(|memory| Sge {
+        address: memory.address(0),
+        key: qp.dma_key,
+        length: OVERFLOW_SIZE,
+    });
     qp.queues.with(|queues| {
         let result = list.try_for_each(queues, |queues, id, list| {
-            match queues.post_receive(id, sges(list)) {
+            let posted = match overflow {
+                Some(overflow) => queues.post_receive_with_overflow(id, sges(list), overflow),
+                None => queues.post_receive(id, sges(list)),
+            };
+            match posted {
                 Err(PostError::Full) => Ok(()),
                 result => result.map_err(errno),
             }

@@ -15,7 +15,7 @@ use crate::{
     common::nic::{qp_caps, Nic},
     rnic::adapter::Adapter,
 };
-use gdma::doorbell::KernelDoorbells;
+use gdma::{doorbell::KernelDoorbells, memory::DmaMemory};
 use kernel::{prelude::*, sync::Arc};
 use mana_hw::{
     command::queue::QpInitHandles,
@@ -57,6 +57,22 @@ impl KernelQpAttr<'_> {
     }
 }
 
+fn refuse_capacity(nic: &Nic, error: Error, asked: &Capacity) -> Error {
+    nic.refuse(
+        error,
+        fmt!(
+            "a QP for {} sends of {} SGEs and {} receives of {}: the limits are {} requests, {} send SGEs and {} receive SGEs",
+            asked.max_send_wr,
+            asked.max_send_sge,
+            asked.max_recv_wr,
+            asked.max_recv_sge,
+            nic.limits.max_qp_wr,
+            nic.limits.max_send_sge,
+            nic.limits.max_recv_sge
+        ),
+    )
+}
+
 pub(crate) struct KernelQp {
     datapath: Arc<QpDatapath>,
 }
@@ -64,11 +80,15 @@ pub(crate) struct KernelQp {
 impl KernelQp {
     pub(crate) fn new(attr: &KernelQpAttr<'_>, kernel: KernelAttr) -> Result<Self> {
         let (is_rc, is_gsi) = (attr.qp_type == QpType::Rc, attr.qp_type == QpType::Gsi);
+        let (nic, asked) = (attr.nic, attr.capacity);
         let caps = if is_gsi {
-            gsi::caps(&attr.nic.limits, attr.capacity)
+            gsi::caps(&nic.limits, asked)
         } else {
-            qp_caps(&attr.nic.limits, &attr.capacity)
+            qp_caps(&nic.limits, &asked).map_err(|error| refuse_capacity(nic, error, &asked))
         }?;
+        let has_overflow = caps.max_recv_sge > asked.max_recv_sge;
+        let overflow = has_overflow.then(|| DmaMemory::new(&nic.gdma, gsi::OVERFLOW_SIZE));
+        let overflow = overflow.transpose()?;
         let dma_key = MemoryKey(kernel.local_dma_lkey);
         let doorbells = KernelDoorbells::new(&attr.nic.gdma)?;
         let receives = WrFifo::new(kernel.receive, caps.max_recv_wr)?;
@@ -87,11 +107,12 @@ impl KernelQp {
         let receive = ReceiveQueue::new(receive_ring, receives, caps.max_recv_sge, is_rc);
         let queues = WorkQueues::new(doorbells, send, receive);
         let number = if is_gsi { gsi::QPN } else { firmware.number() };
-        let datapath = QpDatapath::new(attr, number, dma_key, queues)?;
+        let datapath = QpDatapath::new(attr, number, dma_key, queues, overflow)?;
         firmware.entry.set_handler(datapath.clone());
         let qp = LiveQp {
             datapath: datapath.clone(),
             firmware: Some(firmware),
+            undestroyed: None,
             is_stopped: false,
             events: attr.events.clone(),
             kernel_qps: attr.kverbs.qps.clone(),
@@ -153,6 +174,10 @@ impl KernelQp {
                 queues.start_sending(Psn(psn), mtu.bytes());
             }
         });
+        if gsi.is_some() {
+            // A fault, or system sleep, could not pause the QP before it was ready to send.
+            self.datapath.control.run_now();
+        }
         Ok(())
     }
 
@@ -188,21 +213,22 @@ impl Drop for KernelQp {
     fn drop(&mut self) {
         let datapath = &self.datapath;
         datapath.control.disable();
-        let Some(ControlState { qp, gsi: _gsi }) = datapath.control.state.lock().take() else {
+        let Some(ControlState { mut qp, .. }) = datapath.control.state.lock().take() else {
             return;
         };
         // After a reset the device writes no more CQEs for the QP, so all of them can be discarded.
         // That matters only while firmware can give the queue ids to another QP.
         let is_reset = datapath.queues.with(|queues| queues.is_reset());
+        qp.is_stopped |= is_reset;
         if !is_reset {
             datapath.queues.with(|queues| queues.close());
             if !qp.kernel_qps.is_removing() {
-                // An error is logged. The destroy that follows decides whether the memory is freed.
-                let _ = qp.move_to(State::Reset);
+                qp.is_stopped |= qp.move_to(State::Reset).is_ok();
             }
             datapath.reset();
         }
         datapath.remove_from_cqs();
         qp.kernel_qps.remove(datapath);
+        qp.stop_for_good();
     }
 }

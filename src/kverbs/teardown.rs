@@ -19,6 +19,11 @@ use kernel::{
 /// The GSI QPs stay up for disconnect requests, until no kernel QP was destroyed for this long.
 const DISCONNECT_GRACE: Delta = Delta::from_millis(500);
 
+/// An NVMe host that is connecting gets this long after its latest QP, before its QPs are stopped.
+///
+/// It ignores a flush until it is connected, and would wait a minute for its next command.
+const CONNECT_GRACE: Delta = Delta::from_secs(3);
+
 /// The kernel crate has no timed wait that ignores signals, so removal polls.
 const POLL_INTERVAL: Delta = Delta::from_millis(10);
 
@@ -33,6 +38,8 @@ struct Lists {
     others: List,
     /// How many QPs have been destroyed, modulo 2^32.
     destroyed: u32,
+    /// When the latest QP other than a GSI QP was created.
+    latest_create: Option<Instant<Monotonic>>,
     nvme_host_pds: u32,
     is_removing: bool,
 }
@@ -93,6 +100,7 @@ impl KernelQps {
         let list = if is_gsi {
             &mut lists.gsi
         } else {
+            lists.latest_create = Some(Instant::now());
             &mut lists.others
         };
         list.insert(node);
@@ -107,11 +115,9 @@ impl KernelQps {
         lists.destroyed = lists.destroyed.wrapping_add(1);
     }
 
-    /// Makes each GSI QP check that its sends complete. It is called after a command timed out.
-    pub(crate) fn check_gsi_progress(&self) {
-        for qp in self.lists.lock().gsi.values() {
-            qp.control.run_now();
-        }
+    /// Returns the number of GSI QPs. ib_mad destroys its QP if it cannot bring it up.
+    pub(crate) fn gsi_count(&self) -> u32 {
+        self.lists.lock().gsi.values().count() as u32
     }
 
     /// Iterates over one list. The lock is released between QPs, so consumers can destroy theirs.
@@ -125,13 +131,21 @@ impl KernelQps {
         })
     }
 
+    pub(super) fn gsi(&self) -> impl Iterator<Item = Arc<QpDatapath>> + '_ {
+        self.each(|lists| &lists.gsi)
+    }
+
+    pub(super) fn others(&self) -> impl Iterator<Item = Arc<QpDatapath>> + '_ {
+        self.each(|lists| &lists.others)
+    }
+
     /// Stops every QP, and waits until the NVMe host has freed its PD. Returns whether it did so
     /// within `timeout`.
     ///
     /// If nvme_rdma still has its PD when ib_core removes the device, it deletes all its
     /// controllers and their disks. Otherwise it keeps them, and reconnects. It returns its pooled
     /// CQs before it frees the PD, which ib_core relies on.
-    fn stop_all(&self, timeout: Delta) -> bool {
+    pub(crate) fn stop_all(&self, timeout: Delta) -> bool {
         let start = Instant::<Monotonic>::now();
         let in_time = || start.elapsed() < timeout;
         let wait_while = |condition: &mut dyn FnMut(&Lists) -> bool| {
@@ -140,10 +154,13 @@ impl KernelQps {
             }
         };
         self.lists.lock().is_removing = true;
+        wait_while(&mut |lists| {
+            let is_young = |time: Instant<Monotonic>| time.elapsed() < CONNECT_GRACE;
+            lists.nvme_host_pds != 0 && lists.latest_create.is_some_and(is_young)
+        });
 
         // A QP that the deadline leaves out is stopped when its consumer drains or destroys it.
-        let others = self.each(|lists| &lists.others);
-        for qp in others.take_while(|_| in_time()) {
+        for qp in self.others().take_while(|_| in_time()) {
             qp.control.stop_for_removal();
         }
         let mut latest = (self.lists.lock().destroyed, Instant::<Monotonic>::now());
@@ -155,7 +172,7 @@ impl KernelQps {
         });
 
         // From here on every MAD fails. That ends each connect and disconnect in progress.
-        for qp in self.each(|lists| &lists.gsi) {
+        for qp in self.gsi() {
             qp.control.stop_for_removal();
         }
         wait_while(&mut |lists| lists.nvme_host_pds != 0);

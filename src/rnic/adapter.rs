@@ -71,7 +71,14 @@ impl Adapter {
     }
 
     pub(crate) fn add_gid(&self, gid: Gid) -> Result {
-        let configure = || self.configure_ip(AddressOp::Add, gid);
+        let configure = || match self.configure_ip(AddressOp::Add, gid) {
+            // ib_core would not ask again. Firmware may have the address, so it is removed first.
+            Err(ETIMEDOUT) => {
+                let _ = self.configure_ip(AddressOp::Remove, gid);
+                self.configure_ip(AddressOp::Add, gid)
+            }
+            result => result,
+        };
         self.addresses.add(gid.bytes, configure)
     }
 

@@ -101,7 +101,7 @@ impl QpTableEntry {
             .with(|entries| Some(access(entries.get_mut(&self.groups[1])?.as_mut()?)))
     }
 
-    pub(super) fn had_fatal_event(&self) -> bool {
+    pub(crate) fn had_fatal_event(&self) -> bool {
         self.with_target(|target| target.had_fatal_event) == Some(true)
     }
 

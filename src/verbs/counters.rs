@@ -39,13 +39,13 @@ static PORT: [Counter; 34] = [
     Counter::new(c"num_qps_recovered"),
     Counter::new(c"current_rate"),
     Counter::new(c"dup_rx_requests"),
-    Counter::new(c"tx_bytes"),
-    Counter::new(c"rx_bytes"),
+    Counter::new(c"tx_bytes").standard(c"port_xmit_data"),
+    Counter::new(c"rx_bytes").standard(c"port_rcv_data"),
     Counter::new(c"rx_send_requests"),
     Counter::new(c"rx_write_requests"),
     Counter::new(c"rx_read_requests"),
-    Counter::new(c"tx_packets"),
-    Counter::new(c"rx_packets"),
+    Counter::new(c"tx_packets").standard(c"port_xmit_packets"),
+    Counter::new(c"rx_packets").standard(c"port_rcv_packets"),
 ];
 
 /// The device counters: first the driver's own, then firmware's. A device has a prefix of this list.

@@ -110,10 +110,18 @@ impl cq::Operations<Mana> for Cq {
         attr: InitAttr,
         user: Option<User<'_, Mana>>,
     ) -> Result<impl PinInit<Self>> {
-        let size = mana.nic.limits.cq_size(attr.entries).ok_or(EINVAL)?;
-        match user {
-            Some(user) => Self::new_user(mana, attr, size, caller(user)),
-            None => Self::new_kernel(mana, attr, ring_size(size)),
+        let nic = &mana.nic;
+        match (user, nic.limits.cq_size(attr.entries)) {
+            (Some(user), size) => Self::new_user(mana, attr, size.ok_or(EINVAL)?, caller(user)),
+            (None, Some(size)) => Self::new_kernel(mana, attr, ring_size(size)),
+            (None, None) => Err(nic.refuse(
+                EINVAL,
+                fmt!(
+                    "a CQ of {} entries: the limit is {}",
+                    attr.entries,
+                    nic.limits.max_cqe
+                ),
+            )),
         }
     }
 

@@ -10,7 +10,7 @@ use crate::{
 };
 use compat::code::EOPNOTSUPP;
 use kernel::prelude::*;
-use mana_hw::{abi, fast_mr, limits::MAX_MESSAGE};
+use mana_hw::{abi, limits::MAX_MESSAGE};
 use rdma::{
     counters::{Counter, Scope},
     device::{Attributes, DriverId, Provider},
@@ -23,7 +23,8 @@ const PCI_VENDOR_ID_MICROSOFT: u32 = 0x1414;
 /// An acknowledgement takes at most 4.096 µs times two to this power.
 const ACK_DELAY: u8 = 16;
 
-const GID_TABLE_SIZE: u16 = 16;
+/// An address handle has eight bits for its GID's index. Firmware reports no limit of its own.
+const GID_TABLE_SIZE: u16 = 256;
 
 /// What only the RoCE device has.
 pub(super) struct Roce {
@@ -89,7 +90,7 @@ impl Provider for Mana {
             max_ah: i32::MAX as u32,
             max_qp_rd_atom: limits.max_qp_rd_atom,
             max_qp_init_rd_atom: limits.max_qp_init_rd_atom,
-            max_fast_reg_page_list_len: u32::from(limits.has_kernel_rc()) * fast_mr::MAX_PAGES,
+            max_fast_reg_page_list_len: limits.max_fast_reg_page_list_len(),
             local_ca_ack_delay: ACK_DELAY,
             rnr_nak: true,
             raw_ip_checksum: self.is_ethernet(),
@@ -100,9 +101,8 @@ impl Provider for Mana {
         if self.is_ethernet() {
             return Protocol::RawPacket;
         }
-        let has_gsi = port == 1 || self.nic.has_gsi_per_port();
         Protocol::Roce {
-            gsi: has_gsi && self.nic.limits.gsi_shortfall().is_none(),
+            gsi: port <= self.nic.gsi_ports(),
             gids: GID_TABLE_SIZE,
             max_message: MAX_MESSAGE,
         }

@@ -9,10 +9,7 @@ use crate::common::mr::{rights, Mr};
 use compat::code::EOPNOTSUPP;
 use gdma::object::FirmwareObject;
 use kernel::prelude::*;
-use mana_hw::{
-    command::memory::{AllocateDm, DestroyDm, MrType},
-    fast_mr,
-};
+use mana_hw::command::memory::{AllocateDm, DestroyDm, MrType};
 use rdma::{
     device::Device,
     uverbs::umem::Umem,
@@ -28,7 +25,8 @@ use rdma::{
 impl mr::Operations<Mana> for Mr {
     fn get_dma(mana: &Mana, pd: &Pd, access: Access) -> Result<Self> {
         if !Access::LOCAL_WRITE.contains(access) {
-            return Err(EINVAL);
+            let what = fmt!("a global rkey: load it with register_always=Y or always_register=Y");
+            return Err(mana.nic.refuse(EINVAL, what));
         }
         Self::create(&mana.nic, pd.handle(), MrType::Physical, None)
     }
@@ -62,8 +60,12 @@ impl mr::Operations<Mana> for Mr {
     }
 
     fn alloc(mana: &Mana, pd: &Pd, max_pages: u32) -> Result<Self> {
-        if !(1..=fast_mr::MAX_PAGES).contains(&max_pages) {
-            return Err(EINVAL);
+        let limit = mana.nic.limits.max_fast_reg_page_list_len();
+        if !(1..=limit).contains(&max_pages) {
+            return Err(mana.nic.refuse(
+                EINVAL,
+                fmt!("an MR of {} pages: the limit is {}", max_pages, limit),
+            ));
         }
         Self::create(&mana.nic, pd.handle(), MrType::Fast { max_pages }, None)
     }

@@ -5,11 +5,12 @@
 use super::device::{Mana, Roce};
 use crate::{
     common::nic::Nic,
-    kverbs::{teardown::StopOnUnbind, KernelVerbs},
+    kverbs::{sleep::BeforeSleep, teardown::StopOnUnbind, KernelVerbs},
     rnic::adapter::Adapter,
 };
+use compat::code::EPROTO;
 use gdma::Gdma;
-use kernel::{auxiliary, device::Bound, prelude::*, sync::Arc, time::Delta};
+use kernel::{auxiliary, device::Bound, devres, prelude::*, sync::Arc, time::Delta};
 use mana_hw::{
     command::{
         adapter::{QueryCapabilities, QueryResources},
@@ -17,7 +18,12 @@ use mana_hw::{
     },
     limits::{Feature, Limits},
 };
-use rdma::device::{self, Config};
+use rdma::{
+    device::{self, Config},
+    sleep::SleepNotifier,
+};
+
+const DESCRIPTION: &str = "Microsoft Azure Network Adapter";
 
 /// The kind of an auxiliary device.
 #[derive(Clone, Copy)]
@@ -42,19 +48,39 @@ pub(crate) fn probe(
     parameters: Parameters,
 ) -> Result {
     let gdma = Gdma::new(owner)?;
-    gdma.learn_echo(Recipient::Function);
-    match role {
-        Role::Rdma => probe_rdma(owner, gdma, parameters),
-        Role::Ethernet => probe_ethernet(owner, gdma),
+    let attempt = |is_last| {
+        gdma.learn_echo(Recipient::Function);
+        match role {
+            Role::Rdma => probe_rdma(owner, gdma.clone(), parameters, is_last),
+            Role::Ethernet => probe_ethernet(owner, gdma.clone()),
+        }
+    };
+    match attempt(false) {
+        result @ (Ok(()) | Err(ENOMEM | ENODEV)) => return result,
+        // Nothing else would probe again before the next servicing.
+        Err(error) => dev_warn!(owner, "probing once more after {:?}\n", error),
     }
+    attempt(true).inspect_err(|&error| {
+        if matches!(role, Role::Rdma) && error != ENOMEM {
+            gdma.reset_to_recover("the probe has failed twice");
+        }
+    })
 }
 
-fn probe_rdma(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>, parameters: Parameters) -> Result {
+/// The last attempt keeps a device that has no rdma_cm, because programs can still use that.
+fn probe_rdma(
+    owner: &auxiliary::Device<Bound>,
+    gdma: Arc<Gdma>,
+    parameters: Parameters,
+    is_last: bool,
+) -> Result {
     let echo = gdma.learn_echo(Recipient::Rdma);
     let mut limits = Limits::rdma(&gdma.call(&QueryCapabilities {})?, gdma.has_large_pages());
+    limits.limit_mapping_size(gdma.max_mapping_size());
     let has_ports = limits.has(Feature::MultiplePorts);
     let config = Config {
         name: c"mana",
+        description: DESCRIPTION,
         guid: gdma.netdev(1).ok_or(ENODEV)?.guid(),
         ports: if has_ports { gdma.ports() } else { 1 },
         vectors: gdma.vectors(),
@@ -70,15 +96,28 @@ fn probe_rdma(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>, parameters: Par
         limits.disable_kernel_rc();
     }
 
-    let nic = Nic::new(gdma, limits, config.ports)?;
+    let nic = Nic::new(gdma.clone(), limits, config.ports)?;
+    let gsi_ports = nic.gsi_ports();
     let kverbs = KernelVerbs::new(&nic)?;
     let (adapter, kernel_qps) = (Adapter::new(&nic)?, kverbs.qps.clone());
-    device::register(
-        owner,
-        config,
-        Mana::new(nic, Some(Roce { adapter, kverbs })),
-    )?;
-    StopOnUnbind::register(owner, kernel_qps, parameters.removal_timeout)
+    let mana = Mana::new(nic, Some(Roce { adapter, kverbs }));
+    device::register_checked(owner, config, mana, || {
+        if kernel_qps.gsi_count() >= gsi_ports {
+            gdma.confirm_health();
+        } else if is_last {
+            gdma.reset_to_recover("ib_mad has failed twice");
+        } else {
+            kernel_qps.stop_all(parameters.removal_timeout);
+            return Err(EPROTO);
+        }
+        Ok(())
+    })?;
+    StopOnUnbind::register(owner, kernel_qps.clone(), parameters.removal_timeout)?;
+    devres::register(
+        owner.as_ref(),
+        SleepNotifier::new(BeforeSleep(kernel_qps)),
+        GFP_KERNEL,
+    )
 }
 
 fn probe_ethernet(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>) -> Result {
@@ -86,6 +125,7 @@ fn probe_ethernet(owner: &auxiliary::Device<Bound>, gdma: Arc<Gdma>) -> Result {
     gdma.netdev(1).ok_or(ENODEV)?;
     let config = Config {
         name: c"manae",
+        description: DESCRIPTION,
         // The RoCE device has the GUID of the MAC address, and two devices must not share one.
         guid: [0; 8],
         ports: gdma.ports(),

@@ -185,7 +185,7 @@ impl qp::Operations<Mana> for Qp {
         new.apply(request);
         let port = new.port.into();
         let port_mtu = || Some(Mtu::of(mana.netdev(port)?, mana.protocol(port)));
-        let result = match &self.kind {
+        match &self.kind {
             // ib_mad asks for this after a send error. The driver restarts the QP by itself.
             QpKind::Gsi(_) if [current.state, new.state] == [State::ReadyToSend; 2] => Ok(()),
             QpKind::Kernel(qp) | QpKind::Gsi(qp) => {
@@ -193,11 +193,9 @@ impl qp::Operations<Mana> for Qp {
             }
             QpKind::User(qp) => qp.modify(&mana.nic, request, &current),
             QpKind::Raw(_) | QpKind::Rss(_) => Err(EOPNOTSUPP),
-        };
-        if result == Err(ETIMEDOUT) {
-            mana.roce()?.kverbs.qps.check_gsi_progress();
-        }
-        result.map(|()| *current = new)
+        }?;
+        *current = new;
+        Ok(())
     }
 
     fn query(&self) -> Attributes {

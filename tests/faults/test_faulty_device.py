@@ -78,7 +78,8 @@ def test_overrun_of_a_pooled_cq(boot):
 def test_no_flush_before_the_qp_has_stopped(boot, kind):
     (vm,) = boot("rust", **STRICT)
     cases = ["error_move_refused", "error_move_and_reset_refused", "fatal_event_of_running_qp"]
-    with settings(vm, runs_after_fatal_event=1):
+    cases += ["send_error_of_receiving_qp", "flush_before_first_arm"]
+    with settings(vm, runs_after_fatal_event=1, receives_after_send_error=1):
         assert len(pass_cases(vm, *(f"{kind}_{case}" for case in cases))) == len(cases)
 
 

@@ -43,10 +43,7 @@ def test_no_echo(boot, echo_type, echo_activity):
         with refused(errno.ETIMEDOUT):
             process.pd()
         vm.model(DEFAULT_TIMEOUT)
-        if echo_activity:
-            with refused(errno.ETIMEDOUT):
-                process.pd()
-        assert process.pd().number == pd.number + 2 + echo_activity
+        assert process.pd().number == pd.number + 2
         check_write(process, pd, rc_pair(process, pd)[0])
         process.close()
     audit.stop_and_check()

@@ -39,6 +39,8 @@ def test_each_field_of_mana_ko_is_listed():
     helpers = (PROJECT / "rust/bindings/helpers.c").read_text().partition("mana_helper_")[2]
     for chain in re.findall(r"->([\w.]+)", helpers + (COMPAT / "helpers.c").read_text()):
         used |= set(chain.split("."))
-    assert {"hwc_timeout", "cq_table", "rdma_teardown", "child_cq"} <= used
+    for chain in re.findall(r"gc->([\w.]+)", (PROJECT / "rust/bindings/bus_master.c").read_text()):
+        used |= set(chain.split("."))
+    assert {"hwc_timeout", "cq_table", "rdma_teardown", "head"} <= used
     # The others are not mana.ko's.
     assert used - listed == {"", "__bindgen_anon_1", "registration_data_rust"}

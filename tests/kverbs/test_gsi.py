@@ -2,14 +2,19 @@
 """rdma_cm survives a fault of the GSI QP (QP1), and works with the limits that firmware reports."""
 
 import contextlib
+import itertools
 import json
+import random
 import re
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from lab import network
+from lab.cache import Failure
 from lab.consumers import counted
 from lab.guest import Guest
 from lab.network import OTHER_SUBNET_ADDRESS, RPING_PORT, SPARE_ADDRESS
@@ -24,6 +29,7 @@ from support.state import (
     objects,
     opened,
     reload_driver,
+    reprobe,
     settings,
     until,
 )
@@ -46,7 +52,6 @@ FAULTS = {
     "send": lambda _: SEND_ERROR,
     "receive": lambda _: RECEIVE_ERROR,
     "fatal": lambda _: "qp-fatal 1",
-    "oversized": lambda _: "datagram 257",
     "overrun": overrun,
 }
 
@@ -62,6 +67,27 @@ def connect(vm: Guest, address: str = "", seconds: float = 10) -> None:
 def lines(log: KernelLog) -> list[str]:
     """All that the driver, mana.ko and ib_core have logged."""
     return re.findall(r"^(?:mana|infiniband).*", log.read(), re.MULTILINE)
+
+
+@contextlib.contextmanager
+def flood(vm: Guest) -> Iterator[None]:
+    """A peer keeps sending datagrams that are too long for ib_mad's buffers."""
+    done, received = threading.Event(), vm.model("counters")["rx_packets"]
+
+    def send() -> None:
+        for size in itertools.cycle((257, 1024, 4096)):
+            if done.wait(0.005):
+                return
+            vm.model(f"datagram {size}")
+
+    with ThreadPoolExecutor(1) as pool:
+        sender = pool.submit(send)
+        try:
+            until(lambda: vm.model("counters")["rx_packets"] > received + 10)
+            yield
+        finally:
+            done.set()
+        sender.result()
 
 
 @contextlib.contextmanager
@@ -89,15 +115,66 @@ def test_each_fault(boot):
             assert "port 1: restarting the GSI QP" in line, name
             assert driver_counter(vm, RESTARTS) == restarts + 1
 
-        # Each oversized datagram stops the GSI QP, or arrives while the QP restarts.
-        restarts, start, log = driver_counter(vm, RESTARTS), time.monotonic(), KernelLog(vm)
-        for _ in range(1000):
-            vm.model("datagram 257")
-            time.sleep(0.003)
-        connect(vm)
-        seconds = time.monotonic() - start
-        assert 3 < driver_counter(vm, RESTARTS) - restarts <= 10 * seconds + 1
-        assert len(lines(log)) <= 10 * (seconds / 5 + 1)
+        log, restarts = KernelLog(vm), driver_counter(vm, RESTARTS)
+        with flood(vm):
+            connect(vm)
+        assert (lines(log), driver_counter(vm, RESTARTS)) == ([], restarts)
+
+
+@pytest.mark.stress
+def test_oversized_datagrams_without_room_for_a_second_sge(boot):
+    """Each one stops the GSI QP, or arrives while the QP restarts."""
+    (vm,) = boot("rust", rdma_core="latest", fresh=True, model_options=("--set", "max_recv_sge=1"))
+    start, log = time.monotonic(), KernelLog(vm)
+    with flood(vm):
+        until(lambda: driver_counter(vm, RESTARTS) > 3)
+    connect(vm)
+    seconds = time.monotonic() - start
+    assert driver_counter(vm, RESTARTS) <= 10 * seconds + 1
+    assert len(lines(log)) <= 10 * (seconds / 5 + 1)
+
+
+def await_working_qp(vm: Guest) -> None:
+    """The wait between failed restarts is at most 30 s."""
+    until(lambda: [qp for qp in gsi_qps(vm) if qp["state"] == "RTS" and qp["rq_tail"]], 45)
+
+
+def test_fault_during_a_restart(boot):
+    (vm,) = boot("rust", rdma_core="latest")
+    fired = vm.model("counters")["faults_fired"]
+    vm.model("fault SET_QP_STATE 4 late 1000")
+    vm.model("qp-fatal 1")
+    until(lambda: vm.model("counters")["faults_fired"] > fired)
+    vm.model("qp-fatal 1")
+    await_working_qp(vm)
+    vm.model("fault clear")
+    connect(vm)
+    reprobe(vm)
+
+
+@pytest.mark.stress
+def test_random_faults(boot, seed):
+    """Slow replies stretch each restart, so that the faults hit every step of it."""
+    (vm,) = boot("rust", rdma_core="latest", fresh=True)
+    choose, before = random.Random(seed), objects(vm)
+    faults = [*FAULTS.values(), lambda _: f"fault any {choose.randint(1, 9)} refuse"]
+    for burst in range(25):
+        vm.model(f"set fatal_with_error_cqe {choose.getrandbits(1)}")
+        for name in ("SET_QP_STATE", "CREATE_UD_QP", "DESTROY_UD_QP"):
+            vm.model(f"fault {name} 1+ late 40")
+        for _ in range(choose.randint(2, 6)):
+            # The model refuses a fault of a QP that does not exist, or does not run.
+            with contextlib.suppress(Failure, IndexError):
+                vm.model(choose.choice(faults)(vm))
+            time.sleep(choose.uniform(0, 0.3))
+        vm.model("fault clear")
+        print("burst", burst)
+        # An overrun leaves the QP running until the driver has seen it.
+        time.sleep(0.3)
+        await_working_qp(vm)
+        connect(vm, seconds=60)
+    assert objects(vm)["qp"] == before["qp"]
+    assert driver_counter(vm, RESTARTS) >= 20
 
 
 @pytest.mark.stress
@@ -185,9 +262,7 @@ def test_late_reply_leaves_the_gsi_qp_alone(boot):
         vm.model("fault SET_QP_STATE 1 late next")
         with pytest.raises(TimeoutError):
             process.modify(qp, qp_state=ERR)
-        # Unless the driver has sent a command by itself, this one gets the late reply.
-        with contextlib.suppress(TimeoutError):
-            process.modify(qp, qp_state=ERR)
+        process.modify(qp, qp_state=ERR)
         vm.model(DEFAULT_TIMEOUT)
     connect(vm, seconds=60)
     assert gsi_qps(vm)[0]["sq_id"] == before["sq_id"]

@@ -8,7 +8,7 @@ from lab.guest import Guest
 from lab.network import RPING_PORT
 from support.audit import OTHER_DEVICE
 from support.hardware import Feature, Vendor
-from support.state import firmware_without, settings
+from support.state import KernelLog, firmware_without, settings
 from support.uverbs import WcStatus
 from support.vms import KERNELS, OLDER_SERIES
 from support.workloads import CASES
@@ -185,6 +185,14 @@ def test_kernel_consumers_do_not_see_the_ethernet_device(boot):
     assert "manae_0" in vm.run("ibv_devices")
     output = vm.start("verbs-test manae_0 ud_flush_sends").wait(check=False)
     assert "there is no device manae_0" in output
+
+
+def test_a_refusal_names_its_cause(boot):
+    (vm,) = boot("rust")
+    log = KernelLog(vm)
+    pass_cases(vm, "ud_no_global_rkey", "rc_mr_limits")
+    assert log.read().count("cannot have a global rkey: load it with register_always=Y") == 1
+    assert "cannot have an MR of 505 pages: the limit is 504" in log.read()
 
 
 def test_vendor_errors(boot):

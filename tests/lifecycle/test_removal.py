@@ -129,6 +129,37 @@ def test_first_nvme_connect_has_stalled(boot, where):
 
 
 @pytest.mark.stress
+@pytest.mark.parametrize("device", ["works", "has-stopped"])
+def test_pci_removal_between_the_handshake_and_nvmes_connect(boot, device, record_property):
+    """Only NVMe's own timeout ends a Connect command that is lost. rdma_cm waits for that."""
+    (vm,) = boot("rust", fresh=True)
+    export_disk(vm)
+    ledger, timeout = Ledger(vm, vm), 20
+    vm.run(f"echo {timeout} >/sys/module/nvme_core/parameters/admin_timeout")
+    ledger.connect()
+    old = {qp["qpn"] for qp in vm.model("qps")["qps"]}
+
+    def new_states() -> list[str]:
+        return [qp["state"] for qp in vm.model("qps")["qps"] if qp["qpn"] not in old]
+
+    vm.model("fault SET_QP_STATE 1+ late 200")
+    vm.start(f"echo 1 >{ledger.controller}/reset_controller")
+    until(lambda: new_states() == ["RTS", "RTS"])
+    vm.model("stall")
+    vm.model("fault clear")
+    start = time.monotonic()
+    removal = vm.start("echo 1 >/sys/class/net/eth0/device/remove")
+    if device == "works":
+        # The Connect command is held until the removal has begun.
+        time.sleep(0.5)
+        vm.model("resume")
+    removal.wait()
+    record_property("seconds", seconds := time.monotonic() - start)
+    assert seconds < (timeout / 2 if device == "works" else timeout + 10)
+    assert ledger.has_controller()
+
+
+@pytest.mark.stress
 def test_signal_does_not_shorten_the_wait_for_nvme(boot):
     (vm,) = boot("rust", **STRICT)
     audit, ledger = Audit(vm), Ledger(vm, vm)

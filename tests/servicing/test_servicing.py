@@ -19,7 +19,9 @@ from support.outages import WAYS
 from support.state import (
     KernelLog,
     await_gids,
+    await_reset,
     commands,
+    is_resetting,
     objects,
     pinned_pages,
     reload_driver,
@@ -217,22 +219,19 @@ def test_dead_firmware(boot):
     vm.model(SHORT_TIMEOUT)
     vm.model("stall")
     vm.model("fault any 1+ drop")
+    until(lambda: is_resetting(vm), seconds=90)
+    vm.model("fault clear")
     await_controller(vm, "connecting")
-    load.ledger.disconnect()
-    load.ledger.finish()
-    vm.end_jobs()
+    process.close()
     assert pinned_pages(vm) >= 256 > pinned
 
-    # mana.ko resets the function once its own poll goes unanswered.
-    vm.model("fault QUERY_GF_STAT 1 drop")
-    until(lambda: not objects(vm)["adapter"], seconds=90)
-    vm.model("fault clear")
     vm.model("resume")
+    await_reset(vm)
     await_gids(vm)
     assert pinned_pages(vm) == audit.baseline["pinned"]
-    load.ledger.connect()
-    load.ledger.verify()
-    load.ledger.disconnect()
+    await_progress(load.ledger.job, dots=2)
+    load.ledger.stop_and_verify()
+    load.end()
     assert audit.stop_and_check() > 0
 
 

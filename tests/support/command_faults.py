@@ -8,7 +8,7 @@ import struct
 from support.audit import Audit
 from support.hardware import BODY, MORE_PAGES, RESPONSE_SIZE, STATUS
 from support.model import SHORT_TIMEOUT
-from support.state import objects, pinned_pages, reprobe
+from support.state import await_reset, is_resetting, objects, pinned_pages, reprobe
 from support.uverbs import Process
 from support.workloads import GROUPS, KERNEL, prepared
 
@@ -73,6 +73,9 @@ def hit(vm, workload: str, run, point: tuple, effect: str, words: str) -> set[st
     # The in-kernel consumer reports every failure as EIO.
     assert error in {None, *([errno.EIO] if workload in KERNEL else EFFECTS[effect][1])}, case
 
+    if is_resetting(vm):
+        await_reset(vm)
+        return IN_THE_WAY
     left = {kind for kind, count in objects(vm).items() if count != before[kind]}
     if effect == "refused" and error:
         # mana.ko leaks the DMA region of an EQ that it fails to create.

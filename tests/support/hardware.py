@@ -16,6 +16,7 @@ class Event(enum.IntEnum):
     """Types of EQ entry."""
 
     COMPLETION = 3
+    THROTTLE = 4
     RESET_REQUEST = 135
     QP_FATAL = 176
 

@@ -122,8 +122,25 @@ def restore_addresses(vm: Guest) -> None:
     shell(vm).call("link", up=1, host=vm.machine.number)
 
 
+def is_resetting(vm: Guest) -> bool:
+    """Whether the driver has halted the PCI function, or mana.ko has torn it down."""
+    return not all(vm.model("function").values())
+
+
+def await_reset(vm: Guest) -> None:
+    """Waits for the end of a reset that is under way."""
+
+    def has_ended() -> bool:
+        return vm.run("dmesg | grep 'MANA reset cycle' | tail -n 1").endswith("completed\n")
+
+    until(lambda: not is_resetting(vm) and has_ended(), seconds=120)
+
+
 def reprobe(vm: Guest) -> None:
     """Unbinds mana.ko from the PCI function and binds it again. Firmware drops all objects."""
+    if is_resetting(vm):
+        # mana.ko does not exclude an unbind from its reset.
+        await_reset(vm)
     identity = shell(vm).read("/sys/class/net/eth0/device/uevent")
     function = identity.partition("PCI_SLOT_NAME=")[2].split()[0]
     shell(vm).call("link", up=0)

@@ -7,6 +7,7 @@ import pytest
 
 from lab.consumers import pass_cases
 from support.audit import Audit
+from support.fio import FIO, verified_bytes
 from support.load import Ledger, await_progress, export_disk
 from support.state import opened, settings
 from support.traffic import PROGRAMS
@@ -67,5 +68,13 @@ def test_bounce_buffers(boot, kernel):
             process.mr(process.pd())
     pass_cases(vm, *CASES)
     # nvmet-rdma maps a buffer before it fills it and never syncs, so the target cannot bounce.
-    end_nvme(run_nvme(vm, peer))
+    ledger = run_nvme(vm, peer)
+    ledger.stop_and_verify()
+    # swiotlb maps at most 256 KiB in one piece, and a huge page is contiguous.
+    job = f"--filename={ledger.disk} --name=large --bs=1m --size=4m --iodepth=2"
+    if kernel == "stock":
+        vm.run("echo 8 >/proc/sys/vm/nr_hugepages")
+        job += " --iomem=shmhuge"
+    assert verified_bytes(vm.run(f"{FIO} {job}", timeout=120)) == [4 << 20]
+    ledger.disconnect()
     assert int(vm.run("cat /sys/kernel/debug/swiotlb/io_tlb_used")) > 0

@@ -2,10 +2,12 @@
 """Ports follow their netdevs: state, MTU, addresses and masters."""
 
 import errno
+import ipaddress
 import json
 
 import pytest
 
+from lab import products
 from lab.network import OTHER_SUBNET_ADDRESS, gid
 from support.hardware import Feature
 from support.state import (
@@ -28,10 +30,10 @@ DOWN, ACTIVE = 1, 4
 OTHER, OTHER6 = OTHER_SUBNET_ADDRESS, "2001:db8:1::1"
 
 
-def gid_table(vm, port: int = 1) -> list[str]:
+def gid_table(vm, port: int = 1, last: int = 15) -> list[str]:
     return vm.run(
-        f"cd /sys/class/infiniband/mana_0/ports/{port}; for index in {{0..15}}; do "
-        "read -r gid <gids/$index && read -r link <gid_attrs/ndevs/$index && "
+        f"cd /sys/class/infiniband/mana_0/ports/{port}; for index in {{0..{last}}}; do "
+        "read -r link <gid_attrs/ndevs/$index && read -r gid <gids/$index && "
         "echo $gid $index $link; done 2>/dev/null; true"
     ).splitlines()
 
@@ -183,15 +185,51 @@ def test_an_ipvlan_carries_traffic(boot):
     until(lambda: gid_table(vm) == before)
 
 
+def test_gids_stay_in_a_vrf(boot):
+    (vm,) = boot("rust")
+    await_gids(vm)
+    before = gids(vm).keys()
+    vm.run("ip link add blue up type vrf table 10 && ip link set eth0 master blue")
+    assert json.loads(vm.run("rdma -j link show mana_0/1"))[0]["netdev"] == "eth0"
+    until(lambda: gids(vm).keys() == before)
+    check_address(vm, vm.address, "eth0")
+    vm.run("ip link del blue")
+    await_gids(vm)
+
+
 @pytest.mark.stress
-def test_an_address_past_the_table_is_logged(boot):
+def test_link_is_enslaved_during_the_probe(boot):
+    """ib_core reads the counters after it has filled the GID table, and before it follows events."""
+    (vm,) = boot("none", fresh=True)
+    vm.run(f"ip link add top up type bridge && ip address add {OTHER}/24 dev top")
+    vm.model("fault QUERY_DEVICE_COUNTERS 1 late 5000")
+    products.driver(vm.machine.kernel)
+    probe = vm.start("use-driver rust")
+    until(lambda: vm.model("counters")["faults_fired"])
+    vm.run("ip link set eth0 master top")
+    assert probe.status is None
+    probe.wait()
+    until(lambda: {link for _, link in gids(vm).values()} == {"top"})
+    check_address(vm, OTHER, "top")
+
+
+@pytest.mark.stress
+def test_each_address_is_a_gid_until_the_table_is_full(boot):
     (vm,) = boot("rust", fresh=True)
     await_gids(vm)
-    log, addresses = KernelLog(vm), [f"198.51.100.{host}" for host in range(1, 15)]
-    vm.run("; ".join(f"ip address add {address}/24 dev eth0" for address in addresses))
-    until(lambda: f"ffff:c633:640e error=-{errno.ENOSPC}" in log.read())
-    assert len(gids(vm)) == 16
-    check_address(vm, addresses[-2], "eth0")
+    log, addresses = KernelLog(vm), [f"198.51.100.{host}" for host in range(1, 255)]
+    vm.model("fault CONFIG_IP_ADDR 1 refuse")
+    vm.run("ip address add 203.0.113.1/24 dev eth0")
+    until(lambda: "CONFIG_IP_ADDR failed" in log.read())
+
+    lines = "\n".join(f"address add {address}/24 dev eth0" for address in addresses)
+    vm.run(f"ip -batch - <<EOF\n{lines}\nEOF")
+    until(lambda: f"error=-{errno.ENOSPC}" in log.read())
+    *_, last = table = gid_table(vm, last=255)
+    assert len(table) == objects(vm)["gid"] == 256
+    with opened(vm) as process:
+        pd, address = process.pd(), str(ipaddress.IPv6Address(last.split()[0]).ipv4_mapped)
+        check_write(process, pd, rc_pair(process, pd, address=address, gid_index=255)[0])
 
 
 def test_every_sysfs_file_can_be_read(boot):
@@ -199,6 +237,7 @@ def test_every_sysfs_file_can_be_read(boot):
     (vm,) = boot("rust")
     files = vm.run("find -H /sys/class/infiniband/mana{,e}_0 -type f -perm -u=r").split()
     files = [file for file in files if "/gid_attrs/" not in file and "/power/" not in file]
+    files = [file for file in files if "/gids/" not in file or file.endswith("/0")]
     assert len(files) > 80
     for file in files:
         shell(vm).read(file)

@@ -3,9 +3,14 @@
 
 import errno
 
-from lab.consumers import counted, pass_cases
-from support.state import driver_counter, ethernet_down, opened, settings
+import pytest
+
+from lab.consumers import counted, measure, pass_cases
+from support.hardware import Event
+from support.model import event, eq_of
+from support.state import driver_counter, ethernet_down, opened, reload_driver, settings
 from support.uverbs import PAGE, refused
+from support.vms import OLDER_SERIES
 from support.work import (
     arm,
     check_write,
@@ -55,12 +60,38 @@ def test_only_the_cq_with_a_completion_wakes_its_program(boot):
                     assert process.event(channel)[1] == 2
                     assert_no_event(process, channel)
 
-                # On an EQ with no kernel CQ, mana.ko knew the first CQ as its child.
                 idle.destroy()
                 idle.cq.destroy()
                 arm(process, busy.cq, 3)
                 check_write(process, pd, busy)
                 assert process.event(channel)[1] == 2
+
+
+def test_own_event_right_after_a_throttle_event(boot):
+    """The throttle event comes while the EQ has no CQ. The CQ's own event brings no new CQE."""
+    (vm,) = boot("rust")
+    reload_driver(vm)
+    with opened(vm) as process:
+        channel, vector = process.call("create_comp_channel").fd, 1
+        earlier = process.cq(comp_vector=vector)
+        eq = eq_of(vm, earlier.id)
+        earlier.destroy()
+        vm.model(event(eq, Event.THROTTLE, 0))
+        cq = process.cq(comp_channel=channel, comp_vector=vector, user_handle=5)
+        vm.model(event(eq, Event.COMPLETION, cq.id))
+        assert process.event(channel, ms=2000)[1] == 5
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("series", [None, *OLDER_SERIES])
+def test_no_armed_cq_sleeps_long(boot, series, record_property):
+    """The guest's clock counts instructions, so a busy host does not lengthen the wait."""
+    (vm,) = boot("rust", series=series, fresh=True, cpus=1, icount=True)
+    with settings(vm, throttle=1):
+        longest = measure(vm, "rc_wait_for_event")["longest_ms"]
+    record_property("ms", longest)
+    assert longest < 100
+    assert driver_counter(vm, THROTTLES) > 0
 
 
 def test_arm_that_a_throttle_event_used_up(boot):

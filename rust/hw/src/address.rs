@@ -2,7 +2,7 @@
 
 //! Address vectors in the device's formats. The device takes IP and MAC addresses byte-reversed.
 
-use zerocopy_derive::{Immutable, IntoBytes};
+use zerocopy_derive::{FromBytes, Immutable, IntoBytes};
 
 const ROCE_V2_PORT: u16 = 4791;
 
@@ -53,7 +53,7 @@ impl Route {
 }
 
 /// The address vector of a connected QP, in the format of the command that modifies a QP.
-#[derive(Clone, Copy, Default, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Path {
     source: [u8; 16],

@@ -53,7 +53,7 @@ pub mod memory;
 pub mod queue;
 
 /// A firmware command: the part of a request that follows the [`RequestHeader`].
-pub trait Command: IntoBytes + Immutable + Copy {
+pub trait Command: FromBytes + IntoBytes + Immutable + Copy {
     /// The part of the reply that follows the [`ReplyHeader`].
     type Reply: FromBytes + IntoBytes + Copy;
     /// The values that identify the command in the request header.

@@ -8,6 +8,7 @@ use crate::{
         queue::QpCaps,
     },
     completion::CQE_SIZE,
+    fast_mr,
     key::MemoryKey,
     wqe, PAGE_SIZE,
 };
@@ -70,6 +71,7 @@ pub struct Limits {
     pub max_qp_rd_atom: u32,
     pub max_qp_init_rd_atom: u32,
     pub page_size_cap: u64,
+    max_fast_pages: u32,
     reported_send_sges: u32,
     features: u64,
 }
@@ -102,6 +104,7 @@ impl Limits {
             max_qp_rd_atom: reported.inbound_reads.min(MAX_READS),
             max_qp_init_rd_atom: reported.outbound_reads.min(MAX_READS),
             page_size_cap: PAGE_SIZES | if large_pages { LARGE_PAGE_SIZES } else { 0 },
+            max_fast_pages: fast_mr::MAX_PAGES,
             reported_send_sges: reported.send_sges,
             features: reported.features,
         }
@@ -145,6 +148,19 @@ impl Limits {
     /// Makes [`Self::has_kernel_rc`] false. Only kernel RC QPs use the extended WQE.
     pub fn disable_kernel_rc(&mut self) {
         self.features &= !(1 << Feature::ExtendedWqe as u32);
+    }
+
+    /// Returns the most pages in a fast registration, which is zero without kernel RC.
+    pub fn max_fast_reg_page_list_len(&self) -> u32 {
+        u32::from(self.has_kernel_rc()) * self.max_fast_pages
+    }
+
+    /// Keeps a fast registration within `bytes`, the largest buffer that can be mapped for DMA.
+    ///
+    /// Consumers size their I/O by the page list, and a contiguous buffer is mapped in one piece.
+    pub fn limit_mapping_size(&mut self, bytes: usize) {
+        let pages = u32::try_from(bytes / PAGE_SIZE as usize).unwrap_or(u32::MAX);
+        self.max_fast_pages = self.max_fast_pages.min(pages);
     }
 
     /// Returns the limits for a GSI QP.

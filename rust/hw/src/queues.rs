@@ -116,13 +116,20 @@ pub trait Sink<F: Fifo> {
     fn push(&mut self, id: F::Id<'_>, completion: Completion);
 }
 
-/// The work queues of a QP that complete on a given CQ.
+/// A set of a QP's work queues, such as those that complete on a given CQ.
 #[derive(Clone, Copy, Debug)]
 pub struct Sides {
     /// The send side.
     pub send: bool,
     /// The receive queue.
     pub receive: bool,
+}
+
+impl Sides {
+    const NEITHER: Self = Self {
+        send: false,
+        receive: false,
+    };
 }
 
 /// The send side of a QP.
@@ -156,7 +163,7 @@ enum State {
     Reset,
     /// A move to RESET is under way, or firmware has refused it.
     Closing,
-    /// The device has stopped the QP, and the driver flushes its work requests.
+    /// The QP is in the error state. The driver flushes the sides that the device has stopped.
     Failed,
 }
 
@@ -171,8 +178,8 @@ pub enum Polled {
     OtherQp,
     /// The sink has no room or no step left.
     Paused,
-    /// It has consumed an error CQE. A GSI QP is then paused, and any other QP has failed. Both
-    /// sides need [`WorkQueues::flush`].
+    /// It has consumed an error CQE. A GSI QP is then paused, and any other QP has failed. The
+    /// side that the CQE names needs [`WorkQueues::flush`].
     Error,
 }
 
@@ -218,6 +225,10 @@ pub struct Positions {
 /// All work queues of one QP.
 pub struct WorkQueues<H: Host> {
     state: State,
+    /// The sides whose buffers the device is known to have let go of.
+    stopped: Sides,
+    /// Whether the firmware QP of a paused GSI QP's current rings has failed.
+    needs_new_qp: bool,
     groups: [QueueGroup; 2],
     doorbells: H::Doorbells,
     send: SendQueue<H>,
@@ -233,6 +244,8 @@ impl<H: Host> WorkQueues<H> {
         };
         Self {
             state: State::Reset,
+            stopped: Sides::NEITHER,
+            needs_new_qp: false,
             groups: QueueGroup::of_qp(send_id, receive.ring.id),
             doorbells,
             send,
@@ -259,6 +272,7 @@ impl<H: Host> WorkQueues<H> {
     /// Drops all work requests. The device must have reset the QP.
     pub fn reset(&mut self) {
         self.state = State::Reset;
+        self.stopped = Sides::NEITHER;
         self.receive.reset();
         match &mut self.send {
             SendQueue::Datagram(queue) => queue.reset(),
@@ -303,15 +317,21 @@ impl<H: Host> WorkQueues<H> {
         }
     }
 
-    /// Records that the device has stopped the QP. From now on [`Self::flush`] completes requests.
+    /// Records that the device has stopped the whole QP. [`Self::flush`] then completes all requests.
     pub fn fail(&mut self) {
         self.state = State::Failed;
+        (self.stopped.send, self.stopped.receive) = (true, true);
     }
 
-    /// Returns whether the device has stopped the QP.
+    /// Returns whether the QP is in the error state.
     #[inline]
     pub fn has_failed(&self) -> bool {
         self.state == State::Failed
+    }
+
+    /// Returns whether the device is known to have stopped both sides.
+    pub fn has_stopped(&self) -> bool {
+        self.stopped.send && self.stopped.receive
     }
 
     /// Returns where to post sends. [`Self::ring_send_doorbells`] must follow the last one.
@@ -351,11 +371,22 @@ impl<H: Host> WorkQueues<H> {
         id: NewId<'r, H>,
         sges: impl Sges,
     ) -> Result<(), PostError> {
+        self.post_receive_of(id, sges, u32::MAX)
+    }
+
+    /// Posts a receive whose completion reports at most `max_length` bytes.
+    #[inline(always)]
+    fn post_receive_of<'r>(
+        &'r mut self,
+        id: NewId<'r, H>,
+        sges: impl Sges,
+        max_length: u32,
+    ) -> Result<(), PostError> {
         if matches!(
             self.state,
             State::Receiving | State::Sending | State::Paused(_)
         ) {
-            self.receive.post(&self.doorbells, id, sges)
+            self.receive.post(&self.doorbells, id, sges, max_length)
         } else if self.has_failed() {
             self.receive.shadow.post_flushed(id, Opcode::Receive)
         } else {
@@ -447,6 +478,7 @@ impl<H: Host> WorkQueues<H> {
         if self.record_gsi_error(error, cqe.is_from_send_queue) {
             return;
         }
+        self.state = State::Failed;
         match (&mut self.send, cqe.origin) {
             (SendQueue::Datagram(queue), _) if cqe.is_from_send_queue => {
                 queue.shadow.blame_oldest(error);
@@ -457,13 +489,19 @@ impl<H: Host> WorkQueues<H> {
             (SendQueue::Connected(queue), Origin::MemoryManagement) => {
                 queue.blame_managed(cqe.number, error);
             }
-            _ => self.receive.shadow.blame_oldest(error),
+            _ => {
+                self.receive.shadow.blame_oldest(error);
+                self.stopped.receive = true;
+                return;
+            }
         }
-        self.fail();
+        self.stopped.send = true;
     }
 
     /// Flushes `sides` of a failed QP, or completes the dropped sends of a GSI QP. Returns whether
-    /// nothing is left.
+    /// nothing is left that may be flushed.
+    ///
+    /// An error CQE vouches only for the side that it names. The other waits for [`Self::fail`].
     ///
     /// The CQ must hold no CQEs from before the failure. Their requests would be flushed too.
     pub fn flush(&mut self, sides: Sides, sink: &mut impl Sink<H::Fifo>) -> bool {
@@ -473,11 +511,11 @@ impl<H: Host> WorkQueues<H> {
                 _ => true,
             };
         }
-        let sends_done = !sides.send
+        let sends_done = !(sides.send && self.stopped.send)
             || match &mut self.send {
                 SendQueue::Datagram(queue) => queue.shadow.flush(sink),
                 SendQueue::Connected(queue) => queue.flush(sink),
             };
-        sends_done && (!sides.receive || self.receive.shadow.flush(sink))
+        sends_done && (!(sides.receive && self.stopped.receive) || self.receive.shadow.flush(sink))
     }
 }

@@ -92,6 +92,32 @@ fn an_entry_that_follows_the_flush_takes_no_later_send() {
 }
 
 #[test]
+fn an_error_cqe_flushes_only_the_queue_that_it_names() {
+    for (queue, named, other) in [(SQ, 1, 2), (RQ, 2, 1)] {
+        let mut rig = Rig::new(false, 4, 1, 0);
+        let ids = |rig: &mut Rig| Vec::from_iter(rig.drain(4).iter().map(|done| done.wr_id));
+        send(&mut rig, 1, true, 1).unwrap();
+        rig.work.post_receive(2, sges(2, 1, 1)).unwrap();
+        rig.cq.produce(queue, [34 | (0x108 << 8), 0, 0, 0, 0]);
+        assert_eq!(ids(&mut rig), [named]);
+        rig.work.fail();
+        assert_eq!(ids(&mut rig), [other]);
+    }
+}
+
+#[test]
+fn the_overflow_buffer_is_no_part_of_a_completion() {
+    let mut rig = Rig::new(false, 4, 2, 0);
+    let overflow = sges(9, 1, 4096).next().unwrap();
+    rig.work
+        .post_receive_with_overflow(1, sges(1, 1, 296), overflow)
+        .unwrap();
+    assert_eq!((rig.rq.word(0, 8), rig.rq.word(0, 11)), (9 << 8, 4096));
+    rig.cq.produce(RQ, [1, 1000, 0, 0, 0]);
+    assert_eq!(rig.drain(4)[0].length, 296);
+}
+
+#[test]
 fn a_failed_send_completes_even_if_unsignalled() {
     let mut rig = Rig::new(false, 4, 1, 0);
     send(&mut rig, 1, false, 1).unwrap();

@@ -128,7 +128,13 @@ fn requests_complete_once_and_in_order_across_restarts() {
                     ((sq, send), (rq, receive)) =
                         (DeviceRing::new(sq.id + 4), DeviceRing::new(rq.id + 4));
                     let psn = work.move_to(&mut [send, receive]);
-                    work.resume();
+                    if rng.u8(..4) == 0 {
+                        work.pause(None);
+                        assert!(!work.resume() && work.is_paused());
+                        is_running = false;
+                        continue;
+                    }
+                    assert!(work.resume());
                     if sends.iter().any(|(_, outcome)| outcome.is_none()) {
                         assert_eq!(psn.0, sq.memory.word(0, 2) >> 8);
                     }

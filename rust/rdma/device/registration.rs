@@ -2,7 +2,7 @@
 
 //! Registering a device with ib_core.
 
-use super::{attributes::query_device, core_device, Device, Provider};
+use super::{attributes::query_device, core_device, description, Device, Provider};
 use crate::{
     bindings, counters,
     object::Object,
@@ -17,6 +17,8 @@ use kernel::{auxiliary, device::Bound, devres, error::to_result, prelude::*, str
 pub struct Config<'a> {
     /// The prefix of the device's name. ib_core adds an underscore and the first free number.
     pub name: &'a CStr,
+    /// The first value of `node_desc`. It is cut to 64 bytes.
+    pub description: &'a str,
     /// The node GUID and system image GUID, in network byte order.
     pub guid: [u8; 8],
     /// The number of ports.
@@ -44,9 +46,27 @@ pub fn register<P: Provider>(
     config: Config<'_>,
     data: impl PinInit<P>,
 ) -> Result {
+    register_checked(owner, config, data, || Ok(()))
+}
+
+/// Does what [`register`] does, but keeps the device only if `check` succeeds.
+///
+/// `check` runs once ib_core's clients have had the device. Their failures do not fail a
+/// registration, so only the provider can notice that ib_mad has no QP.
+///
+/// # Errors
+///
+/// The errors of [`register`] and of `check`.
+pub fn register_checked<P: Provider>(
+    owner: &auxiliary::Device<Bound>,
+    config: Config<'_>,
+    data: impl PinInit<P>,
+    check: impl FnOnce() -> Result,
+) -> Result {
     // SAFETY: Devres drops the registration when `owner` is unbound, or at once if it fails. The
     // parent of an auxiliary device stays bound for longer than that device.
     let registration = unsafe { Registration::new(owner.parent(), config, data) }?;
+    check()?;
     devres::register(owner.as_ref(), registration, GFP_KERNEL)
 }
 
@@ -121,18 +141,20 @@ impl<P: Provider> Registration<P> {
             bindings::ib_set_device_ops(raw, ops);
             (*raw).node_type = bindings::RDMA_NODE_IB_CA as u8;
             (*raw).node_guid = u64::from_ne_bytes(config.guid);
+            description::set(raw, config.description.as_bytes());
             (*raw).phys_port_cnt = config.ports;
             (*raw).num_comp_vectors = config.vectors.try_into()?;
             (*core_device(raw)).parent = parent;
         }
 
         // SAFETY: The notifier is dropped before `allocation`, both here and in `Self`.
-        let notifier = Some(unsafe { NetdevNotifier::new(device) }?);
+        let notifier = unsafe { NetdevNotifier::new(device) }?;
         // SAFETY: The device has its operations and ports, and the name formats one integer.
         to_result(unsafe { bindings::ib_register_device(raw, name.as_char_ptr(), parent) })?;
+        notifier.rescan_gids();
         // INVARIANT: The device was just registered.
         Ok(Self {
-            notifier,
+            notifier: Some(notifier),
             allocation,
         })
     }
@@ -154,9 +176,12 @@ fn install<P: Provider>(ops: &mut bindings::ib_device_ops, provider: &P, config:
     ops.uverbs_abi_ver = P::ABI_VERSION;
     ops.set_uverbs_robust_udata(1);
     ops.query_device = Some(query_device::<P>);
+    description::install(ops);
     ah::install::<P>(ops);
     context::install::<P>(ops);
     counters::install(ops, provider);
+    // SAFETY: `ops` is a reference. The helper stores a pointer to a static in it.
+    unsafe { bindings::rdma_helper_set_port_groups(ops) };
     cq::install::<P>(ops);
     mr::install::<P>(ops, provider.attributes().max_fast_reg_page_list_len != 0);
     mw::install::<P>(ops);

@@ -72,6 +72,7 @@ pub struct Example {
 pub fn register(owner: &auxiliary::Device<Bound>, nic: Arc<dyn Nic>) -> Result {
     let config = Config {
         name: c"example",
+        description: "An example adapter",
         guid: nic.netdev().guid(),
         ports: 1,
         vectors: 1,

@@ -60,7 +60,7 @@ impl<P: Provider> WorkHandler for RocePorts<P> {
 
 /// Keeps each RoCE port associated with the netdev that has its IP addresses.
 ///
-/// That netdev is the master (netvsc or a bond) of the port's own netdev, if there is one.
+/// That netdev is the master (netvsc or a bond, but no VRF) of the port's own netdev, if it has one.
 /// Port events always follow the port's own netdev, because netvsc keeps its carrier when the VF
 /// has none.
 ///
@@ -107,6 +107,13 @@ impl<P: Provider> NetdevNotifier<P> {
             }),
         });
         KBox::try_pin_init(notifier, GFP_KERNEL)
+    }
+
+    /// Brings the GID tables up to date.
+    ///
+    /// ib_core fills them early in a registration, and follows no change until the end of it.
+    pub(crate) fn rescan_gids(&self) {
+        self.ports.run_now();
     }
 
     /// # Safety

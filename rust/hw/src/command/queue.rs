@@ -11,7 +11,7 @@ use crate::{
         QpHandle, QueueId,
     },
 };
-use zerocopy_derive::{Immutable, IntoBytes};
+use zerocopy_derive::{FromBytes, Immutable, IntoBytes};
 
 commands! {
     CreateUdQp => CreatedQp<2>: CREATE_UD_QP, Rdma, (1, 1);
@@ -139,7 +139,7 @@ pub struct CreatedQp<const N: usize> {
 /// Modifies the QP attributes that `mask` selects.
 ///
 /// The mask, the state, the MTU and the access flags have the same values as in `ib_modify_qp()`.
-#[derive(Clone, Copy, Default, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 #[allow(missing_docs, reason = "the fields are those of the verbs")]
 pub struct ModifyQp {

@@ -5,12 +5,16 @@
 //! ib_mad never posts its receives again after an error. So an error only pauses the queues, and
 //! the outstanding work requests move to the rings of a new firmware QP.
 
-use super::{datagram::DatagramQueue, Host, SendQueue, ShadowQueue, Sink, State, Used, WorkQueues};
+use super::{
+    datagram::DatagramQueue, Host, NewId, PostError, SendQueue, ShadowQueue, Sink, State, Used,
+    WorkQueues,
+};
 use crate::{
     cqe::Cqe,
     id::{Psn, QueueGroup, MASK_24},
     ring::{WorkRing, POSITION_MASK},
     status::VendorError,
+    wqe::{Sge, Sges},
 };
 
 /// Copies the outstanding WQEs from `ring` to the start of `new`, and swaps the two rings.
@@ -37,10 +41,32 @@ impl<H: Host> WorkQueues<H> {
         }
     }
 
-    /// Pauses a GSI QP that is ready to send. Returns whether the QP is paused now.
+    /// Posts a receive that ends in `overflow`, which takes the excess of an oversized datagram.
+    ///
+    /// Such a datagram would otherwise stop the firmware QP. Its completion has the length of `sges`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Self::post_receive`], where `overflow` counts as one SGE.
+    pub fn post_receive_with_overflow<'r>(
+        &'r mut self,
+        id: NewId<'r, H>,
+        mut sges: impl Sges,
+        overflow: Sge,
+    ) -> Result<(), PostError> {
+        let length = sges
+            .clone()
+            .fold(0, |sum, sge| sge.length.wrapping_add(sum));
+        let all = (0..sges.len() + 1).map(move |_| sges.next().unwrap_or(overflow));
+        self.post_receive_of(id, all, length)
+    }
+
+    /// Records that the firmware QP behind a GSI QP has failed, and pauses a QP that is ready to
+    /// send. Returns whether the QP is paused now.
     pub fn pause(&mut self, cause: Option<VendorError>) -> bool {
-        if self.state == State::Sending && self.gsi_queue().is_some() {
-            self.state = State::Paused(cause);
+        if (self.state == State::Sending || self.is_paused()) && self.gsi_queue().is_some() {
+            self.state = State::Paused(self.pause_cause().or(cause));
+            self.needs_new_qp = true;
         }
         self.is_paused()
     }
@@ -99,6 +125,7 @@ impl<H: Host> WorkQueues<H> {
     /// Moves a paused QP to the empty rings of a new firmware QP. The argument gets the old rings.
     /// Returns the PSN of the first datagram in the new send queue.
     pub fn move_to(&mut self, [send, receive]: &mut [WorkRing<H::Memory>; 2]) -> Psn {
+        self.needs_new_qp = false;
         self.groups = QueueGroup::of_qp(send.id, receive.id);
         move_requests::<H>(&mut self.receive.shadow, &mut self.receive.ring, receive);
         self.gsi_queue().map_or(Psn(0), |queue| {
@@ -113,11 +140,15 @@ impl<H: Host> WorkQueues<H> {
     }
 
     /// Ends a pause, and rings the doorbells for all outstanding work requests.
-    pub fn resume(&mut self) {
-        if self.is_paused() {
+    ///
+    /// Returns `false`, and stays paused, if the new firmware QP has failed since [`Self::move_to`].
+    pub fn resume(&mut self) -> bool {
+        let may_resume = self.is_paused() && !self.needs_new_qp;
+        if may_resume {
             self.state = State::Sending;
             self.ring_receive_doorbell();
             self.ring_send_doorbells();
         }
+        may_resume
     }
 }

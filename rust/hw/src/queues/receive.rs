@@ -45,6 +45,7 @@ impl<H: Host> ReceiveQueue<H> {
         doorbells: &H::Doorbells,
         id: NewId<'r, H>,
         sges: impl Sges,
+        max_length: u32,
     ) -> Result<(), PostError> {
         if sges.len() > self.max_sges as usize {
             return Err(PostError::Invalid);
@@ -52,7 +53,7 @@ impl<H: Host> ReceiveQueue<H> {
         let sges = SgeList::new(sges);
         let wqe = ShadowWqe {
             mark: (self.ring.head & POSITION_MASK).into(),
-            length: sges.length() as u32,
+            length: (sges.length() as u32).min(max_length),
             opcode: Opcode::Receive,
             ..ShadowWqe::default()
         };
