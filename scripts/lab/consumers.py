@@ -65,11 +65,15 @@ def wait_until(guest: Guest, condition: str) -> None:
     guest.run(f"until {condition}; do sleep 0.1; done")
 
 
+def hostnqn(guest: Guest) -> str:
+    return guest.run("read -r name </etc/nvme/hostnqn; echo $name").strip()
+
+
 @contextlib.contextmanager
 def nvme_disk(host: Guest, target: Guest) -> Iterator[None]:
     """Gives `host` an empty RAM disk of `target` as NVME_DISK."""
     target.run("modprobe brd rd_nr=1 rd_size=65536")
-    follow(target, "Export a disk", server=target.address, disk="/dev/ram0")
+    follow(target, "Export a disk", hostnqn=hostnqn(host), disk="/dev/ram0")
     follow(host, "Connect to the disk", server=target.address)
     wait_until(host, f"[ -b {NVME_DISK} ]")
     yield

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """A booted VM, as scripts/vm and the tests use it."""
 
+import functools
 import itertools
 import json
 import re
@@ -45,6 +46,17 @@ FOREIGN_LEAK = re.compile(
     r"|__kmalloc_cache_noprof\+.*\n +smbdirect_connection_create_mr_list)\+.*\n(?: .*\n)*",
     re.MULTILINE,
 )
+
+
+def unexcused(log: str) -> str:
+    """`log` without the excused reports. One stays if another CPU's report is mixed into it."""
+
+    def excuse(headlines: int, report: re.Match[str]) -> str:
+        found = sum(1 for line in report[0].splitlines() if KERNEL_REPORT.search(line))
+        return report[0] if found > headlines else ""
+
+    log = MANA_KO_REPORT.sub(functools.partial(excuse, 1), log)
+    return CONSUMER_REPORT.sub(functools.partial(excuse, 2), log)
 
 
 class _Log:
@@ -164,7 +176,7 @@ class Guest:
             self._flush_console()
         found = []
         text = "\n".join(line for line in self._console.news() if "lab: mark" not in line)
-        lines = CONSUMER_REPORT.sub("", MANA_KO_REPORT.sub("", text)).splitlines()
+        lines = unexcused(text).splitlines()
         if report := [*itertools.dropwhile(lambda line: not KERNEL_REPORT.search(line), lines)]:
             found.append("\n".join([f"{self.name}: the kernel reported:", *report[:200]]))
         for model, log in zip(self.machine.models, self._model_logs, strict=True):

@@ -1,17 +1,15 @@
 # SPDX-License-Identifier: GPL-2.0
 """Each storage protocol keeps its data through faults, on the debug kernel behind an IOMMU."""
 
-import contextlib
 import signal
 import time
 
 import pytest
 
-from lab.cache import Failure
 from lab.consumers import counted, wait_until
 from lab.guest import Guest
 from support.fio import FIO, verified_bytes, verify_disk
-from support.load import Writes, await_progress
+from support.load import Writes, await_io, await_progress, goes_on
 from support.outages import WAYS
 from support.protocols import Iser, Rnbd, Smb, Srp
 from support.state import await_gids, settings, until
@@ -41,13 +39,6 @@ def servicing(vm: Guest, writes: Writes) -> None:
     await_gids(vm)
 
 
-def goes_on(writes: Writes) -> bool:
-    """Waits until the I/O makes progress, or fails."""
-    with contextlib.suppress(Failure):
-        await_progress(writes.job, dots=3)
-    return writes.job.status is None
-
-
 # The faults through which a protocol's I/O must go on. Through the others it may fail.
 SURVIVED = {
     Iser: [packet_loss, fatal_event, servicing],
@@ -66,14 +57,17 @@ def test_faults(boot, protocol, role):
         # The emulated IOMMU cannot map the default 512 buffers before the client gives up.
         vm.run("modprobe rtrs_server sess_queue_depth=16")
     session = protocol(vm, peer) if role == "client" else protocol(peer, vm)
+    survived = SURVIVED[protocol] + ([servicing] if (protocol, role) == (Srp, "server") else [])
     for fault in packet_loss, fatal_event, servicing:
         writes = Writes(session.client, session.disk)
         writes.start()
         fault(vm, writes)
-        if goes_on(writes):
+        if fault is servicing:
+            session.device_added(vm)
+        if goes_on(writes.job):
             writes.stop()
         else:
-            assert fault not in SURVIVED[protocol], writes.job.output
+            assert fault not in survived, writes.job.output
             writes.finish()
             session.restore(vm)
         writes.verify(session.disk)
@@ -91,12 +85,7 @@ def test_iser_recovers_under_fio_through_iscsid(boot, side, has_daemon):
         f"exec {FIO} --filename={session.disk} --name=load --bsrange=4k-32k --size=16m "
         "--verify_backlog=64 --loops=10000"
     )
-
-    def await_io() -> None:
-        before = vm.model("counters")["cqes"]
-        until(lambda: vm.model("counters")["cqes"] > before + 500)
-
-    await_io()
+    await_io(client, session.disk)
     (qp,) = rc_qps(vm)
     if not has_daemon:
         client.run("pkill -KILL iscsid")
@@ -107,6 +96,6 @@ def test_iser_recovers_under_fio_through_iscsid(boot, side, has_daemon):
         assert not rc_qps(vm) - {qp}
         client.run("setsid iscsid")
     until(lambda: rc_qps(vm) - {qp}, seconds=50)
-    await_io()
+    await_io(client, session.disk)
     fio.kill(signal.SIGINT)
     assert verified_bytes(fio.wait(check=False))[0] > 0

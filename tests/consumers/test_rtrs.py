@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The two faults of RTRS in docs/consumers.md are its own: Soft-RoCE alone shows them."""
+"""Two faults of RTRS in docs/consumers.md are its own: Soft-RoCE alone shows them."""
 
 import pytest
 
@@ -21,7 +21,7 @@ def test_the_default_path_policy_fails_io_under_preemption(boot):
     client, server = boot("rxe", "rxe", fresh=True, kernel_arguments=("preempt=full",))
     Rnbd(client, server)
     client.run(PREEMPTING)
-    client.run("echo min-inflight >/sys/class/rtrs-client/demo/mpath_policy")
+    client.run(f"echo min-inflight >/sys/class/rtrs-client/{client.name}/mpath_policy")
     client.start(PREEMPTING).wait(check=False)
     log = client.run("dmesg")
     assert "failed to transfer IO, err: -103" in log

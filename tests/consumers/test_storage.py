@@ -12,7 +12,7 @@ import pytest
 from lab.consumers import NVME_DISK, counted, follow, nvme_disk, wait_until
 from lab.guest import Guest
 from support.fio import FIO, verified_bytes, verify_disk
-from support.load import Ledger, await_controller, await_progress, export_disk, link_down
+from support.load import Ledger, await_controller, await_io, await_progress, export_disk, link_down
 from support.outages import WAYS
 from support.state import await_gids, settings
 from support.traffic import pingpong, rping
@@ -52,16 +52,6 @@ def with_model(*guests: Guest) -> Guest:
     return next(guest for guest in guests if guest.machine.model)
 
 
-def completed_io(host: Guest) -> int:
-    statistics = host.run("cat /sys/block/nvme0n1/stat").split()
-    return int(statistics[0]) + int(statistics[4])
-
-
-def await_more_io(host: Guest) -> None:
-    stat = "read -ra stat </sys/block/nvme0n1/stat"
-    wait_until(host, f"{stat} && ((stat[0] + stat[4] > {completed_io(host) + 256}))")
-
-
 @contextlib.contextmanager
 def port_withdrawn(target: Guest) -> Iterator[None]:
     port = "cd /sys/kernel/config/nvmet/ports/1/subsystems"
@@ -76,14 +66,14 @@ def interrupt_io(host: Guest, outage: contextlib.AbstractContextManager) -> None
         f"exec {FIO} --filename={NVME_DISK} --name=load --bsrange=4k-32k --size=16m "
         "--verify_backlog=64 --loops=10000"
     )
-    await_more_io(host)
+    await_io(host, NVME_DISK)
     host.run("nvme reset /dev/nvme0")
-    await_more_io(host)
+    await_io(host, NVME_DISK)
 
     with outage:
         await_controller(host, "connecting")
     await_controller(host, "live")
-    await_more_io(host)
+    await_io(host, NVME_DISK)
 
     assert fio.status is None, fio.output
     fio.kill(2)
@@ -153,7 +143,8 @@ def start_nfs_server(server: Guest) -> None:
     """What systemd does for nfs-kernel-server. nfsdcld avoids the grace period."""
     server.run(
         "set -e; modprobe nfsd; mount -t nfsd nfsd /proc/fs/nfsd; "
-        "mkdir -p /run/rpc_pipefs /tmp/export; mount -t rpc_pipefs rpc_pipefs /run/rpc_pipefs"
+        "mkdir -p -m 777 /run/rpc_pipefs /tmp/export; "
+        "mount -t rpc_pipefs rpc_pipefs /run/rpc_pipefs"
     )
     server.start("exec nfsdcld --foreground --pipefsdir /run/rpc_pipefs --storagedir /tmp/nfsdcld")
     server.start("exec rpc.mountd --foreground --no-nfs-version 2 --no-nfs-version 3")
@@ -164,7 +155,9 @@ def start_nfs_server(server: Guest) -> None:
 def stop_nfs_server(server: Guest) -> None:
     server.run("exportfs -ua && rpc.nfsd 0")
     server.end_jobs()
-    server.run("umount /proc/fs/nfsd /run/rpc_pipefs && rm -r /tmp/export /tmp/nfsdcld")
+    server.run(
+        "umount /proc/fs/nfsd /run/rpc_pipefs && rm -r /tmp/export /tmp/nfsdcld /etc/exports.d/*"
+    )
 
 
 def verify_nfs(client: Guest, server: Guest, largest: int) -> None:

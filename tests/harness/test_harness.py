@@ -4,7 +4,9 @@
 import pytest
 
 from lab.cache import Failure
-from lab.guest import CONSUMER_REPORT, FOREIGN_LEAK, MANA_KO_REPORT
+from lab.guest import CONSUMER_REPORT, FOREIGN_LEAK, MANA_KO_REPORT, unexcused
+from support.load import goes_on
+from support.protocols import Iser
 from support.state import restore_addresses
 
 
@@ -61,7 +63,43 @@ def test_the_excused_reports_of_consumers_hide_no_other():
     theirs = report(sync, "isert_create_send_desc")
     theirs += report(cfi.format("rnbd_clt_map_device_store"), "sysfs_kf_write")
     ours = report(sync, "post_send") + report(cfi.format("poll_cq"), "sysfs_kf_write")
-    assert CONSUMER_REPORT.sub("", ours + theirs + ours) == f"{ours}\n\n{ours}"
+    assert unexcused(ours + theirs + ours) == f"{ours}\n\n{ours}"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["WARNING: include/net/netdev_lock.h:1", " mana_remove+0x1"],
+        [
+            "DMA-API: to sync DMA memory it has not allocated",
+            "WARNING:",
+            " isert_create_send_desc+",
+        ],
+    ],
+)
+def test_an_excused_report_hides_none_that_is_mixed_into_it(lines):
+    def log(*more: str) -> str:
+        return "".join(f"[ 1.0] {line}\n" for line in [*lines, *more, "---[ end trace 0 ]---"])
+
+    assert unexcused(log()) == "\n"
+    assert "post_send" in unexcused(log("BUG: KASAN: use-after-free in post_send"))
+
+
+@pytest.mark.stress
+def test_the_excused_dma_report_silences_no_later_one(boot):
+    vm, peer = boot("rust", "rust", kernel="debug", stock_peer=True, fresh=True)
+    Iser(peer, vm).disconnect()
+    errors = int(vm.run("cat /sys/kernel/debug/dma-api/error_count"))
+    assert vm.problems() == []
+    assert len(CONSUMER_REPORT.findall(vm.machine.console.read_text())) == errors > 1
+
+
+def test_a_stalled_job_does_not_go_on(boot):
+    (vm,) = boot("c")
+    assert goes_on(vm.start("while printf .; do sleep 0.01; done"))
+    assert not goes_on(vm.start("printf ."))
+    with pytest.raises(Failure, match="still running"):
+        goes_on(vm.start("printf .; sleep 100"), timeout=0.1)
 
 
 def test_kernel_warning_is_a_problem(boot):

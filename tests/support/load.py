@@ -6,16 +6,36 @@ import re
 import signal
 from collections.abc import Iterator
 
-from lab.agent import Job
+from lab.agent import TIMEOUT, Job
+from lab.cache import Failure
 from lab.consumers import wait_until
 from lab.guest import Guest
 
 CONTROLLER = "/sys/class/nvme/nvme0"
 
 
-def await_progress(job: Job, dots: int = 1) -> None:
+def await_progress(job: Job, dots: int = 1, timeout: float = TIMEOUT) -> None:
     """Waits for more of the dots that `ledger` and `churn` print as they work."""
-    job.expect(rf"\A\.{{{len(job.output) + dots}}}")
+    job.expect(rf"\A\.{{{len(job.output) + dots}}}", timeout)
+
+
+def goes_on(job: Job, timeout: float = TIMEOUT) -> bool:
+    """Whether a job makes progress, rather than ends. One that does neither fails the test."""
+    try:
+        await_progress(job, 3, timeout)
+    except Failure:
+        if job.status is None:
+            raise
+    return job.status is None
+
+
+def await_io(host: Guest, disk: str, requests: int = 256) -> None:
+    """Waits until a disk has completed so many more reads and writes."""
+    stat = f"read -ra stat </sys/block/{disk.removeprefix('/dev/')}/stat"
+    host.run(
+        f"{stat} && goal=$((stat[0] + stat[4] + {requests})) && "
+        f"until {stat} && ((stat[0] + stat[4] > goal)); do sleep 0.1; done"
+    )
 
 
 def await_controller(host: Guest, state: str) -> None:
@@ -34,7 +54,7 @@ def subsystem(number: int) -> str:
 
 
 def export_disk(target: Guest, count: int = 1) -> None:
-    """Exports a RAM disk as docs/consumers.md does, but on 0.0.0.0, to outlive the device.
+    """Exports a RAM disk as docs/consumers.md does, but to any host: `Ledger` gives no name.
 
     `count` subsystems share the disk. The export is never removed, because lockdep can report a
     lock order of nvmet's when a port is removed.
