@@ -18,7 +18,7 @@ module: ## build/module/mana_rdma.ko and the self-test's module, for the running
 		$(MAKE) -C "$$kdir" M="$$PWD/selftest" MO="$$PWD/build/selftest" modules
 	@echo "The module is build/module/mana_rdma.ko"
 
-install: module ## installs the module and the self-test, and replaces mana_ib
+install: module ## installs the module and the self-test, and replaces mana_ib if that is idle
 	@packaging/install build/module/mana_rdma.ko build/selftest/mana_rdma_selftest.ko
 
 uninstall: ## undoes install, for every kernel

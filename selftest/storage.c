@@ -199,6 +199,7 @@ static void burst_round(struct vt *t, struct vt_end **hosts, struct ib_mr **mrs,
 /*
  * Reads fill an EQ while its CPU has interrupts off. The witness gets its only completion once
  * the EQ is full, so its event depends on how the device and the driver handle throttling.
+ * Every other CQ on that EQ waits meanwhile, so the device must have no other user.
  */
 static void burst(struct vt *t)
 {
@@ -224,8 +225,8 @@ static void burst(struct vt *t)
 
 	for (int i = 0; i < BURST_PAIRS; i++)
 		vt_verify(t, hosts[i]->buf, 0, BURST_ROUNDS * BURST_SIZE, i);
-	wait_event_timeout(waiting->wait, atomic_read(&waiting->events), VT_TIMEOUT);
-	vt_figure(t, "event_lost", !atomic_read(&waiting->events));
+	vt_check(t, wait_event_timeout(waiting->wait, atomic_read(&waiting->events), VT_TIMEOUT),
+		 "a completion event was lost");
 }
 
 const struct vt_case storage_cases[] = {

@@ -191,6 +191,20 @@ class _SystemMachine(Machine):
         ]
 
 
+class LabMachine(Machine):
+    """An ordinary VM of the lab, whose root is a changed copy of the private one."""
+
+    def __init__(self, link: Link, system: System, options: Options) -> None:
+        self._system = system
+        super().__init__(link, 1, options)
+
+    def _serve_root(self) -> list[str]:
+        top = Path("/tmp/guest")
+        binds = {top / inside.name: outside for inside, outside in root.BINDS.items()}
+        binds = {top: self._system.path, **binds}
+        return self._serve("root", binds, "--readonly", "--cache=always")
+
+
 def _download_kernels(system: System) -> None:
     suite = kernels.backports()
     rows = [
@@ -255,6 +269,19 @@ def without_dpkg() -> System:
         )
 
     return System(cached(f"no-dpkg-{root.path().name}-{kernel.build.name}", make))
+
+
+@functools.cache
+def lab_with_dkms() -> System:
+    """The private root, which has the guests' tools, and DKMS. Work on a copy."""
+
+    def make(directory: Path) -> None:
+        lab = System(root.path()).copy_to(directory)
+        lab.apt("update", network=True)
+        lab.apt("install dkms", network=True)
+        lab.run("apt-get distclean")
+
+    return System(cached(f"with-dkms-{root.path().name}", make))
 
 
 @functools.cache

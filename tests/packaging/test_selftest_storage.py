@@ -11,6 +11,7 @@ from lab.consumers import counted
 from lab.guest import Guest
 from support import selftest
 from support.hardware import Feature
+from support.load import Ledger, export_disk
 from support.model import tolerated
 from support.state import firmware_without, reload_driver, settings
 from support.vms import KERNELS
@@ -19,7 +20,6 @@ SELFTEST = "packaging/mana-rdma-selftest"
 STATE = "ls -d /sys/module/mana*; rdma resource show; ip -brief address"
 # What the model does whatever its switches are.
 FIXED = {
-    "event_lost": 0,
     "answers_old_psn": 1,
     "completes_after_nak": 1,
     "reset_rewinds_rc": 1,
@@ -64,6 +64,22 @@ def test_the_report_follows_the_switches(boot):
         reload_driver(vm)
         assert check_ledger(vm) == {name: 1 - value for name, value in usual.items()}
     assert all("doorbell" in violation for violation in seen)
+
+
+@pytest.mark.stress
+def test_fills_no_eq_while_nvme_is_busy(boot):
+    (vm,) = boot("rust", fresh=True)
+    disk = Ledger(vm, vm)
+    export_disk(vm)
+    disk.connect()
+    disk.start()
+    with counted(vm) as moved:
+        report = vm.run(command(vm), timeout=300)
+    disk.stop_and_verify()
+    assert moved["throttled"] == 0
+    assert "fills an EQ: left out, as the device is in use by nvme_rdma, nvmet_rdma" in report
+    selftest.assert_passed(report)
+    assert "\nStorage    yes" in report
 
 
 @pytest.mark.stress
