@@ -92,7 +92,7 @@ int rdma_helper_notifier_error(int error);
 int rdma_helper_set_netdev(struct ib_device *device, u32 port, struct net_device *netdev);
 void rdma_helper_rescan_gids(struct ib_device *device, u32 port);
 void rdma_helper_report_port_state(struct ib_device *device, u32 port, bool is_up);
-void rdma_helper_set_port_groups(struct ib_device_ops *ops);
+const struct attribute_group **rdma_helper_port_groups(bool has_counters);
 
 struct net_device *mana_helper_netdev(struct gdma_context *gc, u32 index);
 u32 mana_helper_port_count(struct gdma_context *gc);

@@ -22,7 +22,7 @@ static bool is_master(struct pci_dev *pdev)
 	return command & PCI_COMMAND_MASTER;
 }
 
-static void for_each_port(struct gdma_context *gc, void (*change)(struct net_device *netdev))
+static void change_ports(struct gdma_context *gc, void (*change)(struct net_device *netdev))
 {
 	for (u32 index = 0; index < mana_helper_port_count(gc); index++) {
 		struct net_device *netdev = mana_helper_netdev(gc, index);
@@ -52,7 +52,7 @@ bool mana_helper_stop_dma(struct gdma_context *gc)
 
 	/* A completion wakes a stopped queue, so the queues are stopped twice. */
 	for (int round = 0; round < 2; round++) {
-		for_each_port(gc, stop_sending);
+		change_ports(gc, stop_sending);
 		msleep(DRAIN_MS);
 	}
 	pci_clear_master(pdev);
@@ -86,7 +86,7 @@ enum mana_helper_halt mana_helper_resume_dma(struct device *dev, bool had_carrie
 	} else {
 		pci_set_master(pdev);
 		if (had_carrier)
-			for_each_port(gc, netif_carrier_on);
+			change_ports(gc, netif_carrier_on);
 		state = MANA_HELPER_HALT_ENDED;
 	}
 	device_unlock(dev);

@@ -63,7 +63,7 @@ static const struct attribute_group empty = {
 
 static const struct attribute_group *groups[][2] = { { &empty }, { &full } };
 
-void rdma_helper_set_port_groups(struct ib_device_ops *ops)
+const struct attribute_group **rdma_helper_port_groups(bool has_counters)
 {
-	ops->port_groups = groups[!!ops->alloc_hw_port_stats];
+	return groups[has_counters];
 }

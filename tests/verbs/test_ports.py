@@ -199,7 +199,7 @@ def test_gids_stay_in_a_vrf(boot):
 
 @pytest.mark.stress
 def test_link_is_enslaved_during_the_probe(boot):
-    """ib_core reads the counters after it has filled the GID table, and before it follows events."""
+    """ib_core reads the counters after it fills the GID table, and before it follows events."""
     (vm,) = boot("none", fresh=True)
     vm.run(f"ip link add top up type bridge && ip address add {OTHER}/24 dev top")
     vm.model("fault QUERY_DEVICE_COUNTERS 1 late 5000")

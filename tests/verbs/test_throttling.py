@@ -7,7 +7,7 @@ import pytest
 
 from lab.consumers import counted, measure, pass_cases
 from support.hardware import Event
-from support.model import event, eq_of
+from support.model import eq_of, event
 from support.state import driver_counter, ethernet_down, opened, reload_driver, settings
 from support.uverbs import PAGE, refused
 from support.vms import OLDER_SERIES

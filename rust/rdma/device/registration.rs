@@ -180,8 +180,9 @@ fn install<P: Provider>(ops: &mut bindings::ib_device_ops, provider: &P, config:
     ah::install::<P>(ops);
     context::install::<P>(ops);
     counters::install(ops, provider);
-    // SAFETY: `ops` is a reference. The helper stores a pointer to a static in it.
-    unsafe { bindings::rdma_helper_set_port_groups(ops) };
+    // SAFETY: The helper has no preconditions. It returns a pointer to a static.
+    ops.port_groups =
+        unsafe { bindings::rdma_helper_port_groups(ops.alloc_hw_port_stats.is_some()) };
     cq::install::<P>(ops);
     mr::install::<P>(ops, provider.attributes().max_fast_reg_page_list_len != 0);
     mw::install::<P>(ops);
