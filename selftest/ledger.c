@@ -208,7 +208,8 @@ static void largest_cq(struct vt *t)
 
 	check_memory(t, (u64)attr.cqe * CQE_SIZE);
 	cq = ib_create_cq(t->dev, NULL, NULL, NULL, &attr);
-	vt_figure(t, "small_cqs", is_refusal(t, cq));
+	/* The driver lowers max_cqe if firmware refuses a larger CQ at probe. */
+	vt_figure(t, "small_cqs", is_refusal(t, cq) || attr.cqe <= t->dev->attrs.max_qp_wr);
 	if (!IS_ERR(cq))
 		ib_destroy_cq(cq);
 }

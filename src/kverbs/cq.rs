@@ -11,6 +11,7 @@ use crate::{
     common::nic::Nic,
     rnic::{self, adapter::Adapter, cq::FirmwareCq},
 };
+use compat::code::EPROTO;
 use gdma::{
     cursor::{DmaCursor, DmaFollower},
     doorbell::KernelDoorbells,
@@ -25,7 +26,7 @@ use kernel::{
 };
 use mana_hw::{
     command::queue::CreateCq,
-    completion::RingWatch,
+    completion::{RingWatch, CQE_SIZE},
     id::{CqHandle, QueueGroup},
     moderation::Moderation,
     queues::Sides,
@@ -39,6 +40,35 @@ use rdma::{
     timer::Timer,
     verbs::cq::InitAttr,
 };
+
+/// The least size of a CQ in ib_core's pool, unless `max_cqe` is smaller: `IB_MAX_SHARED_CQ_SZ`.
+const POOLED_ENTRIES: u32 = 4096;
+
+/// Lowers `max_cqe` to mana_ib's value, `max_qp_wr`, if firmware refuses a CQ of ib_core's pool.
+///
+/// Firmware reports no limit for a CQ, and NVMe and iSER have no other CQs than the pool's.
+pub(crate) fn learn_max_cqe(nic: &mut Nic, adapter: &Adapter) -> Result {
+    if !nic.limits.has_kernel_rc() || nic.limits.max_qp_wr >= POOLED_ENTRIES {
+        return Ok(());
+    }
+    let doorbell = KernelDoorbells::new(&nic.gdma)?.page();
+    let memory = DmaMemory::new(&nic.gdma, POOLED_ENTRIES * CQE_SIZE)?;
+    let region = DmaRegion::from_dma_memory(&nic.gdma, &memory)?;
+    match rnic::cq::create(nic, adapter, region, 0, doorbell) {
+        Err(EPROTO) => {
+            // A kernel CQ's ring is a power of two.
+            nic.limits.max_cqe = 1 << nic.limits.max_qp_wr.max(1).ilog2();
+            dev_info!(
+                nic.gdma.parent(),
+                "firmware refuses a CQ of {} entries: max_cqe is {}\n",
+                POOLED_ENTRIES,
+                nic.limits.max_cqe
+            );
+            Ok(())
+        }
+        created => created.map(drop),
+    }
+}
 
 /// The CQ of a kernel consumer, between its create verb and its destroy verb.
 pub(crate) struct KernelCq {

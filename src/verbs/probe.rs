@@ -5,7 +5,7 @@
 use super::device::{Mana, Roce};
 use crate::{
     common::nic::Nic,
-    kverbs::{sleep::BeforeSleep, teardown::StopOnUnbind, KernelVerbs},
+    kverbs::{cq::learn_max_cqe, sleep::BeforeSleep, teardown::StopOnUnbind, KernelVerbs},
     rnic::adapter::Adapter,
 };
 use compat::code::EPROTO;
@@ -96,10 +96,11 @@ fn probe_rdma(
         limits.disable_kernel_rc();
     }
 
-    let nic = Nic::new(gdma.clone(), limits, config.ports)?;
+    let mut nic = Nic::new(gdma.clone(), limits, config.ports)?;
     let gsi_ports = nic.gsi_ports();
     let kverbs = KernelVerbs::new(&nic)?;
     let (adapter, kernel_qps) = (Adapter::new(&nic)?, kverbs.qps.clone());
+    learn_max_cqe(&mut nic, &adapter)?;
     let mana = Mana::new(nic, Some(Roce { adapter, kverbs }));
     device::register_checked(owner, config, mana, || {
         if kernel_qps.gsi_count() >= gsi_ports {

@@ -48,7 +48,8 @@ def check_ledger(vm: Guest) -> dict[str, int]:
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_reports_the_device_and_leaves_nothing(boot, kernel):
-    (vm,) = boot("rust", kernel=kernel)
+    """A shared VM may have an NVMe port, and the self-test fills no EQ beside a listener."""
+    (vm,) = boot("rust", kernel=kernel, fresh=True)
     before = vm.run(STATE), vm.model("objects")
     assert len(check_ledger(vm)) == 13
     assert (vm.run(STATE), vm.model("objects")) == before

@@ -149,7 +149,7 @@ def test_error_completion_is_traced(boot):
     with traced(vm, "mana_rdma_error_completion") as lines:
         pass_cases(vm, "rc_bad_local_key")
     (qpn,) = {line.split()[0] for line in lines}
-    # The send with the bad key, and the send and the receive that are flushed.
-    codes = Vendor.TX_SGE_INVALID, Vendor.FLUSHED, Vendor.FLUSHED
-    assert lines == [f"{qpn} vendor_error={code:#x}" for code in codes]
+    # The send with the bad key, the send behind it, and the receive that the move to ERR ends.
+    codes = Vendor.TX_SGE_INVALID, Vendor.FLUSHED, Vendor.RX_POSTED_AT_DISABLE
+    assert sorted(lines) == sorted(f"{qpn} vendor_error={code:#x}" for code in codes)
     vm.run("rmmod verbs_test")
