@@ -7,7 +7,7 @@ import time
 import pytest
 
 from lab.network import SPARE_ADDRESS, gid
-from support.load import Ledger, await_progress, export_disk
+from support.load import Ledger, await_controller, await_progress, export_disk
 from support.model import gsi_qps
 from support.outages import WAYS
 from support.state import (
@@ -57,12 +57,14 @@ def test_nvme_reconnects_after_a_lost_reply(boot, record_property):
     ledger.start()
     vm.model("fault CREATE_RC_QP 1 mute")
     vm.model("fault any 1+ late 10")
-    start, fired = time.monotonic(), commands(vm)
+    commands(vm)
+    start, sent = time.monotonic(), []
     vm.start(f"echo 1 >{ledger.controller}/reset_controller")
-    until(lambda: fired.extend(commands(vm)) or fired.count("CREATE_RC_QP") > 1, 60)
+    until(lambda: sent.extend(commands(vm)) or sent.count("CREATE_RC_QP") > 1, 60)
+    await_controller(vm, "live")
     await_progress(ledger.job, dots=2)
     record_property("seconds", time.monotonic() - start)
-    assert time.monotonic() - start < 60
+    assert 30 < time.monotonic() - start < 60
     ledger.stop_and_verify()
 
 
