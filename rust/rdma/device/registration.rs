@@ -180,9 +180,9 @@ fn install<P: Provider>(ops: &mut bindings::ib_device_ops, provider: &P, config:
     ah::install::<P>(ops);
     context::install::<P>(ops);
     counters::install(ops, provider);
+    let has_counters = ops.alloc_hw_port_stats.is_some();
     // SAFETY: The helper has no preconditions. It returns a pointer to a static.
-    ops.port_groups =
-        unsafe { bindings::rdma_helper_port_groups(ops.alloc_hw_port_stats.is_some()) };
+    ops.port_groups = unsafe { bindings::rdma_helper_port_groups(has_counters) };
     cq::install::<P>(ops);
     mr::install::<P>(ops, provider.attributes().max_fast_reg_page_list_len != 0);
     mw::install::<P>(ops);
