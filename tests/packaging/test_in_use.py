@@ -159,7 +159,7 @@ USERS = {
     raw_ethernet_program: "uverbs-shell",
     kernel_listener: "rds_rdma",
     another_namespace: "another network namespace",
-    listener_in_a_container: "rping",
+    listener_in_a_container: "rdma_ucm, rping",
     nvme_between_connections: "nvme_rdma",
     nfs_between_connections: "rpcrdma",
 }
