@@ -228,9 +228,9 @@ def test_dead_firmware(boot):
     vm.model("resume")
     await_reset(vm)
     await_gids(vm)
-    assert pinned_pages(vm) == audit.baseline["pinned"]
     await_progress(load.ledger.job, dots=2)
     load.ledger.stop_and_verify()
+    assert pinned_pages(vm) == audit.baseline["pinned"]
     load.end()
     assert audit.stop_and_check() > 0
 
