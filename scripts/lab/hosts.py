@@ -84,8 +84,11 @@ class HostMachine(Machine):
 
 class Host(Guest):
     def await_boot(self) -> None:
-        """Waits until systemd has started its units, and udev has named the RDMA device."""
-        self.start("systemctl is-system-running --wait").wait(BOOT_SECONDS, check=False)
+        """Waits until users could log in, and udev has named the RDMA device.
+
+        `systemctl is-system-running --wait` would also wait for the mount of a disk that is away.
+        """
+        self.start("systemctl start multi-user.target").wait(BOOT_SECONDS)
         self.device = self.run("udevadm settle && cd /sys/class/infiniband && ls -d roce*").strip()
 
     def shut_down(self) -> None:
