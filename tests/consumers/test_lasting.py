@@ -82,12 +82,18 @@ class Site:
         self.expect([kind for kind in STORES if kind not in PATIENT[side]], old)
         self.expect_rdma()
 
-    def paths(self) -> str:
-        return self.client.run(f"nvme list-subsys {NVME_DISK}")
+    def await_paths(self) -> None:
+        """After a boot the disk has another name, because a discovery controller comes first."""
+
+        def are_both_live() -> bool:
+            print(paths := self.client.run("nvme list-subsys"))
+            return sorted(re.findall(r"(\w+) traddr=\S+ live", paths)) == ["rdma", "tcp"]
+
+        until(are_both_live, seconds=120)
 
     def expect_rdma(self) -> None:
         """Each protocol works, and none has fallen back on TCP."""
-        until(lambda: self.paths().count(" live ") == 2, seconds=120)
+        self.await_paths()
         text = self.write()
         for kind in STORES:
             with counted(self.client) as moved:
@@ -181,7 +187,7 @@ def test_multipath_shortens_the_stall(site, side, seconds, record_property):
     await_io(site.client, NVME_DISK)
     with WAYS["suspend"](getattr(site, side)):
         await_io(site.client, NVME_DISK)
-    until(lambda: site.paths().count(" live ") == 2, seconds=120)
+    site.await_paths()
     await_io(site.client, NVME_DISK)
     fio.kill(signal.SIGINT)
     output = fio.wait(check=False)
