@@ -8,7 +8,7 @@ import pytest
 
 from lab.network import SPARE_ADDRESS, gid
 from support.load import Ledger, await_controller, await_progress, export_disk
-from support.model import gsi_qps
+from support.model import has_working_gsi_qp
 from support.outages import WAYS
 from support.state import (
     KernelLog,
@@ -30,7 +30,7 @@ PATIENT = {"cpus": 1, "lockstep": True, "rdma_core": "latest"}
 
 
 def await_rdma_cm(vm, seconds: float = 60) -> None:
-    until(lambda: [qp for qp in gsi_qps(vm) if qp["state"] == "RTS" and qp["rq_tail"]], seconds)
+    until(lambda: has_working_gsi_qp(vm), seconds)
     await_gids(vm)
     rping(vm, vm)
 

@@ -21,7 +21,7 @@ from lab.network import OTHER_SUBNET_ADDRESS, RPING_PORT, SPARE_ADDRESS
 from support.audit import Audit
 from support.hardware import Feature, Vendor
 from support.load import Ledger, await_progress, export_disk
-from support.model import DEFAULT_TIMEOUT, SHORT_TIMEOUT, gsi_qps
+from support.model import DEFAULT_TIMEOUT, SHORT_TIMEOUT, gsi_qps, has_working_gsi_qp
 from support.state import (
     KernelLog,
     commands,
@@ -136,7 +136,7 @@ def test_oversized_datagrams_without_room_for_a_second_sge(boot):
 
 def await_working_qp(vm: Guest) -> None:
     """The wait between failed restarts is at most 30 s."""
-    until(lambda: [qp for qp in gsi_qps(vm) if qp["state"] == "RTS" and qp["rq_tail"]], 45)
+    until(lambda: has_working_gsi_qp(vm), 45)
 
 
 def test_fault_during_a_restart(boot):
@@ -208,7 +208,7 @@ def test_restart_is_repeated_until_it_works(boot):
     for nth in range(1, len(steps) + 1):
         vm.model(f"fault any {nth} refuse")
         vm.model(RECEIVE_ERROR)
-        until(lambda: [qp for qp in gsi_qps(vm) if qp["state"] == "RTS" and qp["rq_tail"]])
+        until(lambda: has_working_gsi_qp(vm))
         assert vm.model("fault clear") == {"pending": 0}
         connect(vm, seconds=60)
     audit.stop_and_check()

@@ -26,6 +26,11 @@ def gsi_qps(vm: Guest) -> list[dict]:
     return [qp for qp in vm.model("qps")["qps"] if qp["type"] == "GSI"]
 
 
+def has_working_gsi_qp(vm: Guest) -> bool:
+    """Whether a GSI QP is ready to send, and has receives posted."""
+    return any(qp["state"] == "RTS" and qp["rq_tail"] for qp in gsi_qps(vm))
+
+
 @contextlib.contextmanager
 def tolerated(vm: Guest) -> Iterator[list[str]]:
     """Protocol violations inside the block do not fail the test. The list has them afterwards."""
