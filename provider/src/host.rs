@@ -25,7 +25,10 @@ use std::{
     hash::{BuildHasherDefault, Hasher},
     mem::MaybeUninit,
     sync::{
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{
+            fence, AtomicBool, AtomicU64,
+            Ordering::{Relaxed, SeqCst},
+        },
         Arc,
     },
 };
@@ -62,6 +65,11 @@ impl SharedWord for Word {
 
     fn store(&self, value: u64) {
         self.0.store(value, Relaxed);
+    }
+
+    fn store_with_barrier(&self, value: u64) {
+        self.store(value);
+        fence(SeqCst);
     }
 }
 

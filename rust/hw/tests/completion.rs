@@ -8,6 +8,7 @@ use mana_hw::{
     cq::{
         moderation::Moderation,
         ring::{CqeSnapshot, NoCqe},
+        Notifier,
     },
     id::{QueueGroup, QueueId},
     ring::Memory,
@@ -29,6 +30,22 @@ fn an_arm_says_when_it_skips_an_unread_entry() {
     assert!(cq.ring.arm());
     cq.ring.advance();
     assert!(!cq.ring.arm());
+}
+
+#[test]
+fn an_interrupt_on_another_cpu_sees_an_arm_that_rang_no_doorbell() {
+    let (mut cq, mut notifier) = (Cq::new(ENTRIES), Notifier::default());
+    // A late event answers the first arm, and leaves the device armed.
+    cq.engine.arm(false);
+    assert_eq!(cq.bells.take().len(), 1);
+    assert!(notifier.interrupt(&cq.engine));
+
+    BUFFERS_STORES.set(true);
+    cq.engine.arm(false);
+    BUFFERS_STORES.set(false);
+    assert!(cq.bells.take().is_empty());
+    cq.produce(RQ, [0; 5]);
+    assert!(notifier.interrupt(&cq.engine));
 }
 
 #[test]

@@ -34,6 +34,11 @@ impl<H: Host> Cq<H> {
             self.timer.start(0);
         } else if !state.is_arm_delayed {
             let Some(period_us) = state.moderation.hold(state.ring.consumed()) else {
+                if !state.ring.has_advanced() {
+                    // No doorbell may follow that would order the store. The ring must not be read
+                    // as empty while an interrupt can still read the old count.
+                    self.arms.store_with_barrier(state.arms);
+                }
                 return state.ring.arm();
             };
             state.is_arm_delayed = true;

@@ -235,6 +235,12 @@ impl<M: Memory + Clone, D: Doorbells> CompletionRing<M, D> {
         self.head.index.wrapping_sub(self.doorbell_index) as i32
     }
 
+    /// Returns whether the consumer index is past the index in the last doorbell.
+    #[inline]
+    pub(super) fn has_advanced(&self) -> bool {
+        self.consumed_since_doorbell() > 0
+    }
+
     #[inline]
     fn ring_doorbell(&mut self, index: u32, arm: bool) {
         self.doorbell_index = index;
@@ -251,7 +257,7 @@ impl<M: Memory + Clone, D: Doorbells> CompletionRing<M, D> {
     pub fn arm(&mut self) -> bool {
         // The device ignores a doorbell that repeats the previous index. If the CQE at that index
         // has not been written yet, the previous arm is still in effect.
-        if self.consumed_since_doorbell() > 0 {
+        if self.has_advanced() {
             self.ring_doorbell(self.head.index, true);
         } else if self.is_produced(self.doorbell_index) {
             self.ring_doorbell(self.doorbell_index.wrapping_add(1), true);
@@ -273,7 +279,7 @@ impl<M: Memory + Clone, D: Doorbells> CompletionRing<M, D> {
 
     /// Returns whether the device has written the CQE that the latest arm asked for, or there is no arm.
     pub(super) fn is_answered(&self) -> bool {
-        self.consumed_since_doorbell() > 0 || self.is_produced(self.doorbell_index)
+        self.has_advanced() || self.is_produced(self.doorbell_index)
     }
 
     /// Removes the unread CQEs of one QP, whose queues are `groups`. Other CQEs keep their order.

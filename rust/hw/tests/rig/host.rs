@@ -50,6 +50,11 @@ impl<T> Lock<T> for Held<T> {
 
 pub struct Word(Cell<u64>);
 
+thread_local! {
+    /// While this is set, a relaxed store stays in the store buffer, where no load sees it.
+    pub static BUFFERS_STORES: Cell<bool> = const { Cell::new(false) };
+}
+
 impl SharedWord for Word {
     fn new(value: u64) -> Self {
         Self(value.into())
@@ -60,6 +65,12 @@ impl SharedWord for Word {
     }
 
     fn store(&self, value: u64) {
+        if !BUFFERS_STORES.get() {
+            self.store_with_barrier(value);
+        }
+    }
+
+    fn store_with_barrier(&self, value: u64) {
         self.0.set(value);
     }
 }
