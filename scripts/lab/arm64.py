@@ -12,6 +12,7 @@ from .machine import Link, Machine, Options
 
 GUEST_PACKAGES = ["base-files", "bash", "busybox-static", "coreutils", "dash", "iproute2", "kmod"]
 GUEST_PACKAGES += ["ibverbs-providers", "ibverbs-utils", "liblzma5", "mount", "rdmacm-utils"]
+CROSS_PACKAGES = "libc6-dev-arm64-cross libibverbs1:arm64 libstd-rust-dev:arm64"
 
 
 def release() -> str:
@@ -27,10 +28,11 @@ def cross_system() -> system.System:
         cross = system.stock().copy_to(directory)
         cross.run("dpkg --add-architecture arm64")
         cross.apt("update", network=True)
-        packages = f"linux-headers-{release()}:arm64 libc6-dev-arm64-cross"
+        packages = f"linux-headers-{release()}:arm64 {CROSS_PACKAGES}"
         cross.apt(f"install {packages} {cross.kernel.source}", network=True)
 
-    cross = system.System(cached(f"cross-{system.stock().path.name}-{release()}", make))
+    name = f"cross-{key(system.stock().path.name, release(), CROSS_PACKAGES)}"
+    cross = system.System(cached(name, make))
     cross.keep_metadata()
     return cross
 
@@ -60,7 +62,7 @@ def _qemu() -> Path:
 
 
 class Arm64Machine(Machine):
-    """The first VM of a link. `build` has its bin/agent and module-arm64/mana_rdma.ko."""
+    """The first VM of a link. `build` has its bin/, module-arm64/ and provider-stable/."""
 
     def __init__(self, link: Link, build: Path) -> None:
         self._build = build

@@ -1,11 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The module cross-builds for Debian's arm64 cloud kernel, and carries traffic on it."""
+"""The module and the provider cross-build for arm64, and carry traffic on Debian's cloud kernel."""
 
 import contextlib
 
 import pytest
 
-from lab import arm64, system
+from lab import arm64, products, system
 from lab.guest import Guest
 from lab.machine import Link, Machine, Options
 from support import traffic
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.stress, pytest.mark.vm]
 
 @pytest.fixture(scope="module")
 def build():
-    """A build/ for the arm64 guest, made by plain `make`."""
+    """A build/ for the arm64 guest. Plain `make` builds the module."""
     with arm64.cross_system().copy() as cross:
         cross.clone_checkout()
         cross.run(
@@ -25,6 +25,10 @@ def build():
             mv build/module build/module-arm64
             mkdir build/bin
             aarch64-linux-gnu-gcc-14 -O2 -o build/bin/agent scripts/guest/agent.c
+            make --file provider/Makefile OUTPUT=build/provider-stable CC=aarch64-linux-gnu-gcc-14 \
+                RDMA_CORE={products.rdma_core_source("stable")} \
+                RUSTC='rustc --target=aarch64-unknown-linux-gnu -Clinker=$(CC) -Dwarnings' \
+                BINDGEN_EXTRA_CLANG_ARGS=--target=aarch64-linux-gnu
             """
         )
         yield cross.path / "root/mana_rdma/build"
@@ -42,7 +46,7 @@ def test_ping_pong_with_an_x86_peer(build):
 
         traffic.pingpong(arm, x86)
         traffic.pingpong(x86, arm, options="-e")
-        # rdma_cm goes through the kernel's own queues.
+        # rdma_cm goes through the kernel's own queues. With rdma-core's provider, rping would hang.
         traffic.rping(arm, x86)
 
         arm.run("use-driver none")
