@@ -31,7 +31,7 @@ def test_the_default_path_policy_fails_io_under_preemption(boot):
 def test_the_server_sizes_its_mr_by_merged_segments(boot):
     server, client = boot("rust", "rxe", fresh=True, iommu=True, stock_peer=True)
     server.run("modprobe rtrs_server always_invalidate=0 sess_queue_depth=16")
-    with pytest.raises(Failure, match="rnbd-client.sh: .* I/O error"):
+    with pytest.raises(Failure, match=r"rnbd-client\.sh: .* I/O error"):
         Rnbd(client, server)
     assert "session allocation failed: -12" in server.run("dmesg")
     # Soft-RoCE maps nothing through an IOMMU. Given the merged segment, it fails in the same way.
