@@ -25,8 +25,8 @@ pub(crate) struct Context {
     /// The QPs that have failed, and that may still be running in the device.
     failed: Mutex<Vec<usize>>,
     has_new_failure: AtomicBool,
-    /// When all QPs were last queried, in the time of [`shim::now`].
-    queried_at: AtomicU32,
+    /// When all QPs were last checked, in the time of [`shim::now`].
+    checked_at: AtomicU32,
 }
 
 impl Context {
@@ -42,7 +42,7 @@ impl Context {
             qps: Mutex::default(),
             failed: Mutex::default(),
             has_new_failure: false.into(),
-            queried_at: shim::now().into(),
+            checked_at: shim::now().into(),
         }
     }
 
@@ -90,18 +90,23 @@ impl Context {
         }
     }
 
-    /// Flushes the QPs that have stopped without an error CQE. A program that only polls would wait
-    /// for them for ever.
+    /// Flushes the QPs that have stopped without an error CQE, or whose error CQE is in a CQ that
+    /// the program does not poll. A program that only polls would wait for them for ever.
     pub(crate) fn find_silent_failures(&self) {
         self.check_removal(0);
-        self.stop_failed_qps();
         // An event that the program never reads stays there. So allow a millisecond for each query.
         let (now, pause_ms) = (shim::now(), lock(&self.qps).len() as u32);
-        let is_due = now.wrapping_sub(self.queried_at.load(Relaxed)) >= pause_ms.max(100);
-        if is_due && self.uverbs.has_async_event() {
-            self.queried_at.store(now, Relaxed);
-            // A query moves a QP with a fatal event to ERR.
-            self.all_qps().iter().for_each(|qp| _ = qp::query(qp));
+        if now.wrapping_sub(self.checked_at.load(Relaxed)) >= pause_ms.max(100) {
+            self.checked_at.store(now, Relaxed);
+            let has_event = self.uverbs.has_async_event();
+            for qp in self.all_qps() {
+                qp.find_unread_errors();
+                if has_event {
+                    // A query moves a QP with a fatal event to ERR.
+                    _ = qp::query(&qp);
+                }
+            }
         }
+        self.stop_failed_qps();
     }
 }

@@ -8,7 +8,6 @@ use kernel::{
     error::to_result,
     prelude::*,
     str::BStr,
-    sync::atomic::Relaxed,
     time::{Instant, Monotonic},
 };
 use mana_hw::command::{Command, Opcode, Recipient, ReplyHeader, RequestHeader, STATUS_MORE_PAGES};
@@ -37,7 +36,7 @@ impl Gdma {
         // may set the flag concurrently.
         let teardown =
             unsafe { (&raw const (*self.context()).mana_ib.rdma_teardown).read_volatile() };
-        teardown || self.is_resetting() || self.function.is_halted.load(Relaxed)
+        teardown || self.is_resetting() || self.is_halted()
     }
 
     /// Sends `command` and waits for its reply.

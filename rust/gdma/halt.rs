@@ -120,6 +120,11 @@ impl Gdma {
         self.function.watcher.run_after(WATCH_MS);
     }
 
+    /// Returns whether the function is [halted](Self::halt).
+    pub fn is_halted(&self) -> bool {
+        self.function.is_halted.load(Relaxed)
+    }
+
     /// Has the function reset, if an object that the driver has lost track of may be in the way.
     ///
     /// If that does not help, there is no second reset until [`Self::confirm_health`].

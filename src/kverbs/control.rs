@@ -25,6 +25,9 @@ use rdma::{
     work::{Work, WorkHandler, WorkQueue},
 };
 
+/// How often the driver looks for error CQEs in a CQ that its consumer never arms.
+const UNREAD_ERRORS_MS: Msecs = 1000;
+
 /// The kernel's own part of an engine's QP.
 pub(crate) struct QpOwner {
     pub(super) control: Pin<KBox<Work<QpControl>>>,
@@ -137,13 +140,30 @@ impl LiveQp {
     }
 }
 
-/// What the driver does about a QP that fails. The default methods stop the QP, and flush it.
+/// What the driver does about a QP that fails.
 pub(super) trait Recovery: Send {
     /// Follows a modify verb that has sent `command`, and has left the QP in `state`.
-    fn modified(&mut self, _qp: &LiveQp, _state: State, _command: ModifyQp) {}
+    fn modified(&mut self, qp: &LiveQp, state: State, command: ModifyQp);
 
-    /// Handles a failure. Returns when to run again.
+    /// Handles a failure, if there is one. Returns when to run again.
+    fn recover(&mut self, qp: &mut LiveQp) -> Option<Msecs>;
+
+    /// Stops the QP for good, because the device is being removed.
+    fn stop_for_removal(&mut self, qp: &mut LiveQp);
+}
+
+/// The [`Recovery`] that the verbs prescribe. It stops the QP, and flushes it.
+pub(super) struct Flush;
+
+impl Recovery for Flush {
+    fn modified(&mut self, qp: &LiveQp, _state: State, _command: ModifyQp) {
+        if qp.queues.can_fail_unnoticed() {
+            qp.queues.owner.control.run_after(UNREAD_ERRORS_MS);
+        }
+    }
+
     fn recover(&mut self, qp: &mut LiveQp) -> Option<Msecs> {
+        qp.queues.find_unread_errors();
         let is_fatal = qp.queues.take_fault_event();
         if qp.queues.has_failed() {
             // A refusal is logged. The consumer still gets the event, and its drain tries again.
@@ -152,10 +172,9 @@ pub(super) trait Recovery: Send {
         if is_fatal {
             qp.events.fatal();
         }
-        None
+        qp.queues.can_fail_unnoticed().then_some(UNREAD_ERRORS_MS)
     }
 
-    /// Stops the QP for good, because the device is being removed.
     fn stop_for_removal(&mut self, qp: &mut LiveQp) {
         // This cannot fail during removal.
         let _ = qp.force_error();
@@ -164,11 +183,6 @@ pub(super) trait Recovery: Send {
         qp.queues.discard_cqes();
     }
 }
-
-/// The [`Recovery`] that the verbs prescribe.
-pub(super) struct Flush;
-
-impl Recovery for Flush {}
 
 /// Serialises the firmware commands for one kernel QP. As a work item it handles the QP's faults.
 #[pin_data]
@@ -179,9 +193,11 @@ pub(super) struct QpControl {
 }
 
 impl QpControl {
-    pub(super) fn stop_for_removal(&self) {
+    pub(super) fn stop_if_removing(&self) {
         if let Some((qp, recovery)) = &mut *self.state.lock() {
-            recovery.stop_for_removal(qp);
+            if qp.kernel_qps.is_removing() {
+                recovery.stop_for_removal(qp);
+            }
         }
     }
 }

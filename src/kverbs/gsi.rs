@@ -22,6 +22,7 @@ use crate::{
     rnic::addresses::Addresses,
 };
 use compat::code::EPROTO;
+use core::mem;
 use gdma::memory::DmaMemory;
 use kernel::{
     prelude::*,
@@ -160,6 +161,13 @@ impl GsiQp {
     }
 }
 
+impl Drop for GsiQp {
+    fn drop(&mut self) {
+        // Once the QP is in ERR, a destroy that firmware refuses needs no halt.
+        self.base.qp.owner.control.stop_if_removing();
+    }
+}
+
 /// The state for restarting a GSI QP.
 struct GsiRecovery {
     args: DatagramQpArgs,
@@ -189,16 +197,25 @@ impl Recovery for GsiRecovery {
 
     /// All sends fail from now on.
     fn stop_for_removal(&mut self, qp: &mut LiveQp) {
-        self.is_shut_down = true;
+        if mem::replace(&mut self.is_shut_down, true) {
+            return;
+        }
         qp.queues.pause();
         qp.is_stopped |= qp.move_to(State::Error).is_ok();
         qp.stop_for_good();
         qp.queues.drop_sends();
     }
 
-    /// Restarts a QP that has failed.
+    /// Restarts a QP that has failed, or stops the QP when removal has no more time for it.
     fn recover(&mut self, qp: &mut LiveQp) -> Option<Msecs> {
         if self.is_shut_down {
+            return None;
+        }
+        if let Some(left) = qp.kernel_qps.gsi_time_left() {
+            if left != 0 && qp.queues.restart_cause().is_none() && !qp.gdma().is_halted() {
+                return Some(left);
+            }
+            self.stop_for_removal(qp);
             return None;
         }
         if sleep::bars_connections() {

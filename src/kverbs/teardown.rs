@@ -14,11 +14,18 @@ use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
     sync::{aref::ARef, new_mutex, Arc, Mutex},
-    time::{delay::fsleep, Delta, Instant, Monotonic},
+    time::{delay::fsleep, Delta, Instant, Monotonic, Msecs},
 };
 
-/// The GSI QPs stay up for disconnect requests, until no kernel QP was destroyed for this long.
+/// Consumers can react to their flushed QPs, until no kernel QP was destroyed for this long.
 const DISCONNECT_GRACE: Delta = Delta::from_millis(500);
+
+/// While ib_core removes the device, the GSI QPs run until no kernel QP was destroyed for this long.
+///
+/// The NVMe and SRP targets ignore a flush, and disconnect only then. Without that disconnect
+/// request their clients wait for timeouts, after which ib_srp can fail its commands. The limit ends
+/// ib_cm's wait for a device that completes no more sends.
+const UNREGISTER_GRACE: Delta = Delta::from_secs(5);
 
 /// An NVMe host that is connecting gets this long after its latest QP, before its QPs are stopped.
 ///
@@ -44,28 +51,48 @@ pub(super) enum Order {
     Last,
 }
 
+/// How far the removal of the device is.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Stage {
+    #[default]
+    Running,
+    Stopping,
+    /// ib_core removes the device. Only the GSI QPs may still run.
+    Unregistering,
+}
+
 type List = RBTree<usize, Arc<Qp>>;
 
 #[derive(Default)]
 struct Lists {
     gsi: List,
     others: List,
-    /// How many QPs have been destroyed, modulo 2^32.
-    destroyed: u32,
+    /// When the latest QP was destroyed, or a grace period began.
+    latest_progress: Option<Instant<Monotonic>>,
     /// When the latest QP other than a GSI QP was created.
     latest_create: Option<Instant<Monotonic>>,
     nvme_host_pds: u32,
-    is_removing: bool,
+    stage: Stage,
 }
 
 impl Lists {
+    fn note_progress(&mut self) {
+        self.latest_progress = Some(Instant::now());
+    }
+
+    /// Returns how much is left of a `grace` period, which starts again at each destroy.
+    fn left_of(&self, grace: Delta) -> Msecs {
+        let passed = self.latest_progress.map_or(grace, |time| time.elapsed());
+        (grace.as_millis() - passed.as_millis()).max(0) as Msecs
+    }
+
     /// Refuses a new PD or QP once removal has begun.
     ///
     /// The NVMe host must fail at the first step of a reconnect. At a later step it deadlocks with
     /// the removal in rdma_cm. The error is `ENETDOWN`, because the NFS client retries after that.
     /// After `ENODEV` it would fail its I/O.
     fn admit(&self) -> Result {
-        (!self.is_removing).then_some(()).ok_or(ENETDOWN)
+        (self.stage == Stage::Running).then_some(()).ok_or(ENETDOWN)
     }
 }
 
@@ -104,7 +131,13 @@ impl KernelQps {
     }
 
     pub(super) fn is_removing(&self) -> bool {
-        self.lists.lock().is_removing
+        self.lists.lock().stage != Stage::Running
+    }
+
+    /// Returns how much longer the GSI QPs may run, once ib_core removes the device.
+    pub(super) fn gsi_time_left(&self) -> Option<Msecs> {
+        let lists = self.lists.lock();
+        (lists.stage == Stage::Unregistering).then(|| lists.left_of(UNREGISTER_GRACE))
     }
 
     pub(super) fn add(&self, qp: &Arc<Qp>, order: Order) -> Result {
@@ -126,7 +159,7 @@ impl KernelQps {
         let mut lists = self.lists.lock();
         lists.gsi.remove(&qp.key());
         lists.others.remove(&qp.key());
-        lists.destroyed = lists.destroyed.wrapping_add(1);
+        lists.note_progress();
     }
 
     /// Returns the number of GSI QPs. ib_mad destroys its QP if it cannot bring it up.
@@ -155,8 +188,8 @@ impl KernelQps {
         self.each(|lists| &mut lists.others)
     }
 
-    /// Stops every QP, and waits until the NVMe host has freed its PD. Returns whether it did so
-    /// within `timeout`.
+    /// Stops the QPs, and waits until the NVMe host has freed its PD. Returns whether it did so
+    /// within `timeout`. A GSI QP that may go on stops itself: see [`Self::gsi_time_left`].
     ///
     /// If nvme_rdma still has its PD when ib_core removes the device, it deletes all its
     /// controllers and their disks. Otherwise it keeps them, and reconnects. It returns its pooled
@@ -164,34 +197,35 @@ impl KernelQps {
     pub(crate) fn stop_all(&self, timeout: Delta) -> bool {
         let start = Instant::<Monotonic>::now();
         let in_time = || start.elapsed() < timeout;
-        let wait_while = |condition: &mut dyn FnMut(&Lists) -> bool| {
+        let wait_while = |condition: &dyn Fn(&Lists) -> bool| {
             while condition(&self.lists.lock()) && in_time() {
                 fsleep(POLL_INTERVAL);
             }
         };
-        self.lists.lock().is_removing = true;
-        wait_while(&mut |lists| {
+        self.lists.lock().stage = Stage::Stopping;
+        wait_while(&|lists| {
             let is_young = |time: Instant<Monotonic>| time.elapsed() < CONNECT_GRACE;
             lists.nvme_host_pds != 0 && lists.latest_create.is_some_and(is_young)
         });
 
         // A QP that the deadline leaves out is stopped when its consumer drains or destroys it.
         for qp in self.others().take_while(|_| in_time()) {
-            qp.owner.control.stop_for_removal();
+            qp.owner.control.stop_if_removing();
         }
-        let mut latest = (self.lists.lock().destroyed, Instant::<Monotonic>::now());
-        wait_while(&mut |lists| {
-            if lists.destroyed != latest.0 {
-                latest = (lists.destroyed, Instant::now());
-            }
-            !lists.others.is_empty() && latest.1.elapsed() < DISCONNECT_GRACE
+        self.lists.lock().note_progress();
+        wait_while(&|lists| {
+            let is_in_use = !lists.others.is_empty() || lists.nvme_host_pds != 0;
+            is_in_use && lists.left_of(DISCONNECT_GRACE) != 0
         });
 
-        // From here on every MAD fails. That ends each connect and disconnect in progress.
-        for qp in self.gsi() {
-            qp.owner.control.stop_for_removal();
+        if self.lists.lock().nvme_host_pds != 0 {
+            // From here on every MAD fails. That ends each connect and disconnect in progress.
+            (self.gsi()).for_each(|qp| qp.owner.control.stop_if_removing());
+            wait_while(&|lists| lists.nvme_host_pds != 0);
         }
-        wait_while(&mut |lists| lists.nvme_host_pds != 0);
+        self.lists.lock().note_progress();
+        self.lists.lock().stage = Stage::Unregistering;
+        self.gsi().for_each(|qp| qp.owner.control.run_now());
         self.lists.lock().nvme_host_pds == 0
     }
 }

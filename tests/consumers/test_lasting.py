@@ -175,9 +175,8 @@ def test_servicing(site, side):
         start_writing()
 
 
-@pytest.mark.parametrize(("side", "seconds"), [("client", 2), ("server", 12)])
-def test_multipath_shortens_the_stall(site, side, seconds, record_property):
-    """The target sends no disconnect request, so the client waits for its keep-alive to fail."""
+@pytest.mark.parametrize("side", ["client", "server"])
+def test_multipath_shortens_the_stall(site, side, record_property):
     text = site.write()
     fio = site.client.start(
         f"exec {FIO} --filename=/srv/disk/load --name=load --size=1m --iodepth=4 --rate_iops=50 "
@@ -195,7 +194,7 @@ def test_multipath_shortens_the_stall(site, side, seconds, record_property):
     (job,) = json.loads(output[output.index("{") :])["jobs"]
     stall = max(job[direction]["lat_ns"]["max"] for direction in ("read", "write")) / 1e9
     record_property("stall_seconds", stall)
-    assert stall < seconds
+    assert stall < 2
     site.expect(STORES, text)
     site.expect_rdma()
 

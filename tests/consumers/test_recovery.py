@@ -58,7 +58,8 @@ def test_faults(boot, protocol, role):
         vm.run("modprobe rtrs_server sess_queue_depth=16")
     session = protocol(vm, peer) if role == "client" else protocol(peer, vm)
     survived = SURVIVED[protocol] + ([servicing] if (protocol, role) == (Srp, "server") else [])
-    for fault in packet_loss, fatal_event, servicing:
+    # After a fatal event ib_srp may reconnect twice. It fails its I/O if either try is refused.
+    for fault in packet_loss, servicing, fatal_event:
         writes = Writes(session.client, session.disk)
         writes.start()
         fault(vm, writes)

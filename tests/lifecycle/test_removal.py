@@ -2,13 +2,15 @@
 """Device removal at chosen moments. servicing/ removes the device under load."""
 
 import errno
+import re
 import time
 
 import pytest
 
 from support.audit import Audit
-from support.load import Ledger, export_disk
+from support.load import Ledger, await_controller, export_disk
 from support.model import DEFAULT_TIMEOUT, gsi_qps, tolerated
+from support.outages import WAYS
 from support.state import (
     KernelLog,
     await_gids,
@@ -87,6 +89,20 @@ def test_servicing_while_connecting(boot, kernel):
     vm.model("service resume")
     check_device(vm)
     assert vm.model("objects") == before
+
+
+def test_a_serviced_target_disconnects_its_host(boot):
+    """The target ignores flushed receives. It disconnects only when ib_core removes the device."""
+    host, target = boot("rust", "rust", fresh=True)
+    export_disk(target)
+    log, ledger = KernelLog(host), Ledger(host, target)
+    ledger.connect()
+    with WAYS["suspend"](target):
+        await_controller(host, "connecting")
+    first = re.search(r"starting error recovery|timeout|failed", log.read())
+    assert first[0] == "starting error recovery", log.read()
+    await_gids(target)
+    ledger.disconnect()
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -8,6 +8,7 @@ mod flush;
 pub mod moderation;
 pub(crate) mod poll;
 pub mod ring;
+mod unread;
 pub mod wakeup;
 
 pub use arm::{Events, Notifier};

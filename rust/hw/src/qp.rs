@@ -266,8 +266,8 @@ impl<H: Host> WorkQueues<H> {
 /// A queue pair.
 pub struct Qp<H: Host> {
     pub(crate) queues: H::Lock<WorkQueues<H>>,
-    send_cq: H::Shared<Cq<H>>,
-    receive_cq: H::Shared<Cq<H>>,
+    pub(crate) send_cq: H::Shared<Cq<H>>,
+    pub(crate) receive_cq: H::Shared<Cq<H>>,
     /// The host's own part.
     pub owner: H::Owner,
 }

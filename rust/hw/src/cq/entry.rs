@@ -144,6 +144,14 @@ impl Cqe {
         (code != 0).then_some(VendorError(code as u16))
     }
 
+    /// Returns whether this is an error CQE, or that of a failed UD or UC send.
+    pub(crate) fn is_error(&self) -> bool {
+        match self.kind() {
+            cqe_type::DATAGRAM => self.is_from_send_queue() && self.datagram_error().is_some(),
+            kind => kind == cqe_type::ERROR,
+        }
+    }
+
     /// Returns the vendor error of an error CQE.
     pub(crate) fn error(&self) -> VendorError {
         VendorError(((self.word(0) >> VENDOR_ERROR_SHIFT) & VENDOR_ERROR_MASK) as u16)

@@ -126,6 +126,8 @@ pub struct CompletionRing<M, D> {
     doorbell_index: u32,
     /// How many CQEs [`Self::discard`] has removed, modulo 2^32.
     discarded: u32,
+    /// Where [`Self::next_unread_error`] goes on, unless the consumer index is past that.
+    searched: u32,
 }
 
 impl<M: Memory + Clone, D: Doorbells> CompletionRing<M, D> {
@@ -143,6 +145,7 @@ impl<M: Memory + Clone, D: Doorbells> CompletionRing<M, D> {
             },
             doorbell_index: entries - 1,
             discarded: 0,
+            searched: entries,
         }
     }
 
@@ -168,7 +171,7 @@ impl<M: Memory + Clone, D: Doorbells> CompletionRing<M, D> {
     fn move_head(&mut self, distance: u32) {
         let index = self.head.index.wrapping_add(distance);
         let stale = self.lap(index.wrapping_sub(self.entries()));
-        self.head = Position { index, stale };
+        (self.head, self.searched) = (Position { index, stale }, index);
         if self.consumed_since_doorbell() >= self.entries().wrapping_mul(2) as i32 {
             // Report the index of a consumed CQE. A later arm at `head` then has a new index, which
             // the device requires.
@@ -268,9 +271,29 @@ impl<M: Memory + Clone, D: Doorbells> CompletionRing<M, D> {
 
     /// Returns the CQE that [`Self::arm`] has just skipped.
     pub(super) fn skipped(&self) -> Cqe {
-        let offset = self.doorbell_index.wrapping_sub(1).wrapping_mul(CQE_SIZE);
+        self.read(self.doorbell_index.wrapping_sub(1))
+    }
+
+    /// Returns the next unread CQE that reports an error, and does not consume it.
+    ///
+    /// The search goes on where it has ended, so it takes time only for new CQEs.
+    pub(super) fn next_unread_error(&mut self) -> Option<Cqe> {
+        let head = self.head.index;
+        let first = (self.searched.wrapping_sub(head) as i32).max(0) as u32;
+        for index in (first..self.entries()).map(|step| head.wrapping_add(step)) {
+            let cqe = self.is_produced(index).then(|| self.read(index))?;
+            self.searched = index.wrapping_add(1);
+            if cqe.is_error() {
+                return Some(cqe);
+            }
+        }
+        None
+    }
+
+    /// Reads a CQE that the device has written.
+    fn read(&self, index: u32) -> Cqe {
         self.memory.read_barrier();
-        let [a, b, c, _, _, _, _, last_word] = self.memory.read(offset);
+        let [a, b, c, _, _, _, _, last_word] = self.memory.read(index.wrapping_mul(CQE_SIZE));
         Cqe {
             words: [a, b, c],
             trailer: (last_word >> 32) as u32,

@@ -9,7 +9,7 @@
 use super::{Qp, SendQueue, Sides, WorkQueues};
 use crate::{
     cq::{
-        entry::{Cqe, Origin},
+        entry::{cqe_type, Cqe, Origin},
         poll::Slice,
         Cq, Member, Route,
     },
@@ -33,7 +33,7 @@ pub(super) enum State {
     Failed,
 }
 
-/// A fatal event or a CQ overrun since the last reset. The QP may still be running.
+/// A fatal event, a CQ overrun or an unread error CQE since the last reset. The QP may still run.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Fault {
     /// Whether the QP has had one that no restart will mend.
@@ -216,6 +216,19 @@ impl<H: Host> Qp<H> {
                     is_open: !queues.pause(None),
                     is_event_due: true,
                 };
+                self.owner.handle_failure();
+            }
+        });
+    }
+
+    /// Has the host stop the QP, if the poll of `cqe` would. The caller holds the CQ's lock.
+    pub(crate) fn report_unread_error(&self, cqe: &Cqe) {
+        self.queues.with_nested(|queues| {
+            let is_unreliable =
+                matches!(&queues.send, SendQueue::Connected(queue) if !queue.is_reliable());
+            let is_running = matches!(queues.state, State::Receiving | State::Sending);
+            if is_running && (cqe.kind() == cqe_type::ERROR || is_unreliable) {
+                queues.fault.is_open = true;
                 self.owner.handle_failure();
             }
         });

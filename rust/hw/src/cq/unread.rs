@@ -1,0 +1,44 @@
+// SPDX-License-Identifier: GPL-2.0 OR MIT
+
+//! Error CQEs that nobody polls.
+//!
+//! The flush of a QP starts with the poll of its error CQE. But a QP may have two CQs, and its
+//! consumer may wait for only one. ib_srp polls its send CQ only when it sends again, and counts on
+//! its flushed receives to learn that the target has gone. So the host looks for such CQEs.
+
+use super::Cq;
+use crate::{
+    host::{Host, Map, SharedWord},
+    qp::Qp,
+};
+use core::ptr;
+
+impl<H: Host> Qp<H> {
+    /// Returns those of the QP's two CQs that give the consumer no event.
+    fn unwatched_cqs(&self) -> impl Iterator<Item = &Cq<H>> {
+        let cqs = [&*self.send_cq, &*self.receive_cq];
+        let has_two = !ptr::eq(cqs[0], cqs[1]);
+        cqs.into_iter()
+            .filter(move |cq| has_two && cq.arms.load() == 0)
+    }
+
+    /// Returns whether the host must call [`Self::find_unread_errors`] from time to time.
+    pub fn can_fail_unnoticed(&self) -> bool {
+        self.unwatched_cqs().next().is_some() && !self.has_failed()
+    }
+
+    /// Reports each QP that has an error CQE in an unwatched CQ of this QP to its owner.
+    ///
+    /// The CQE stays in the ring, so its request still completes with the device's status.
+    pub fn find_unread_errors(&self) {
+        for cq in self.unwatched_cqs() {
+            cq.change(|state| {
+                while let Some(cqe) = state.ring.next_unread_error() {
+                    if let Some(route) = state.routes.get(cqe.group().key()) {
+                        route.qp.report_unread_error(&cqe);
+                    }
+                }
+            });
+        }
+    }
+}
