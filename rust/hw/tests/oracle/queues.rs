@@ -415,6 +415,16 @@ impl Session {
         self.rig.qp.fail();
     }
 
+    /// The driver looks for error CQEs that nobody has polled, and stops a QP that has one.
+    fn find_unread_errors(&mut self) {
+        let had_failed = self.rig.qp.has_failed();
+        self.rig.qp.find_unread_errors();
+        if self.rig.qp.has_failed() && !had_failed {
+            assert!(self.run.has_stopped || self.run.has_lied);
+            self.fail();
+        }
+    }
+
     /// The driver starts a reset, which the device may refuse.
     fn close(&mut self) {
         self.rig.qp.close();
@@ -477,6 +487,7 @@ fn play(bytes: &[u8], is_connected: bool) {
             190..200 => session.sleep(side, input.pick([1, 16])),
             200 => session.cq(side).engine.moderate(input.pick([0, 16]), 8),
             201 if session.rig.qp.owner.take() => session.rig.qp.schedule_flush(),
+            202..205 => session.find_unread_errors(),
             201..220 => _ = session.poll(side, input.pick([1, 2, 16])),
             220..249 => session.start(input),
             249 => session.close(),
