@@ -44,7 +44,7 @@ pub(crate) struct Sides {
 
 impl Sides {
     pub(crate) const NEITHER: Self = Self::new(false, false);
-    const BOTH: Self = Self::new(true, true);
+    pub(crate) const BOTH: Self = Self::new(true, true);
 
     const fn new(send: bool, receive: bool) -> Self {
         Self { send, receive }
@@ -266,8 +266,8 @@ impl<H: Host> WorkQueues<H> {
 /// A queue pair.
 pub struct Qp<H: Host> {
     pub(crate) queues: H::Lock<WorkQueues<H>>,
-    pub(crate) send_cq: H::Shared<Cq<H>>,
-    pub(crate) receive_cq: H::Shared<Cq<H>>,
+    send_cq: H::Shared<Cq<H>>,
+    receive_cq: H::Shared<Cq<H>>,
     /// The host's own part.
     pub owner: H::Owner,
 }

@@ -9,17 +9,15 @@
 use super::Cq;
 use crate::{
     host::{Host, Map, SharedWord},
-    qp::Qp,
+    qp::{Qp, Sides},
 };
-use core::ptr;
 
 impl<H: Host> Qp<H> {
     /// Returns those of the QP's two CQs that give the consumer no event.
     fn unwatched_cqs(&self) -> impl Iterator<Item = &Cq<H>> {
-        let cqs = [&*self.send_cq, &*self.receive_cq];
-        let has_two = !ptr::eq(cqs[0], cqs[1]);
-        cqs.into_iter()
-            .filter(move |cq| has_two && cq.arms.load() == 0)
+        self.cqs()
+            .filter(|(cq, sides)| *sides != Sides::BOTH && cq.arms.load() == 0)
+            .map(|(cq, _)| cq)
     }
 
     /// Returns whether the host must call [`Self::find_unread_errors`] from time to time.

@@ -104,7 +104,7 @@ impl<H: Host> Qp<H> {
     }
 
     /// Returns the QP's one or two CQs, each with the sides that complete on it.
-    fn cqs(&self) -> impl Iterator<Item = (&Cq<H>, Sides)> {
+    pub(crate) fn cqs(&self) -> impl Iterator<Item = (&Cq<H>, Sides)> {
         let (send, receive) = (&*self.send_cq, &*self.receive_cq);
         let is_shared = ptr::eq(send, receive);
         let both = [
