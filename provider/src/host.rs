@@ -25,10 +25,7 @@ use std::{
     hash::{BuildHasherDefault, Hasher},
     mem::MaybeUninit,
     sync::{
-        atomic::{
-            fence, AtomicBool, AtomicU64,
-            Ordering::{Relaxed, SeqCst},
-        },
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
         Arc,
     },
 };
@@ -65,11 +62,6 @@ impl SharedWord for Word {
 
     fn store(&self, value: u64) {
         self.0.store(value, Relaxed);
-    }
-
-    fn store_with_barrier(&self, value: u64) {
-        self.store(value);
-        fence(SeqCst);
     }
 }
 

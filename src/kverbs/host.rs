@@ -7,7 +7,7 @@ use gdma::{doorbell::KernelDoorbells, memory::DmaMemory, vector::CqAlarm, Gdma};
 use kernel::{
     prelude::*,
     sync::{
-        atomic::{Atomic, Full, Relaxed},
+        atomic::{Atomic, Relaxed},
         Arc,
     },
     time::Delta,
@@ -76,10 +76,6 @@ impl SharedWord for Word {
     #[inline]
     fn store(&self, value: u64) {
         self.0.store(value, Relaxed);
-    }
-
-    fn store_with_barrier(&self, value: u64) {
-        self.0.xchg(value, Full);
     }
 }
 

@@ -58,9 +58,6 @@ pub trait SharedWord {
 
     /// Sets the value.
     fn store(&self, value: u64);
-
-    /// Sets the value. Other CPUs see it before this one reads memory again.
-    fn store_with_barrier(&self, value: u64);
 }
 
 /// A map that works under a [`Lock`], and so allocates nothing.

@@ -34,11 +34,6 @@ impl<H: Host> Cq<H> {
             self.timer.start(0);
         } else if !state.is_arm_delayed {
             let Some(period_us) = state.moderation.hold(state.ring.consumed()) else {
-                if !state.ring.has_advanced() {
-                    // No doorbell may follow that would order the store. The ring must not be read
-                    // as empty while an interrupt can still read the old count.
-                    self.arms.store_with_barrier(state.arms);
-                }
                 return state.ring.arm();
             };
             state.is_arm_delayed = true;
@@ -84,8 +79,8 @@ pub struct Events {
 
 /// Gives a consumer at most one completion event for each arm.
 ///
-/// The host keeps it under the lock that serialises the CQ's events. So an interrupt needs neither
-/// the CQ's lock nor an atomic exchange.
+/// The host keeps it under the lock that serialises the CQ's events. So an interrupt that the
+/// consumer waits for needs neither the CQ's lock nor an atomic exchange.
 #[derive(Default)]
 pub struct Notifier {
     /// How often the CQ had been armed at the latest event.
@@ -96,7 +91,17 @@ impl Notifier {
     /// Follows a completion event from the device. Returns whether the consumer waits for one.
     #[inline]
     pub fn interrupt(&mut self, cq: &Cq<impl Host>) -> bool {
-        let arms = cq.arms.load();
+        self.answer(cq.arms.load()) || self.answer_under_lock(cq)
+    }
+
+    /// An arm that rings no doorbell has no barrier, so its count may not have reached this CPU.
+    /// Under the lock, either the count is there, or the arm comes later and finds the CQE.
+    #[cold]
+    fn answer_under_lock(&mut self, cq: &Cq<impl Host>) -> bool {
+        cq.state.with(|state| self.answer(state.arms))
+    }
+
+    fn answer(&mut self, arms: u64) -> bool {
         mem::replace(&mut self.answered, arms) != arms
     }
 
@@ -116,7 +121,7 @@ impl Notifier {
             }
             Events {
                 error: mem::take(&mut state.is_error_pending),
-                completion: has_completions && self.interrupt(cq),
+                completion: has_completions && self.answer(state.arms),
             }
         })
     }

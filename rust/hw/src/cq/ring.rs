@@ -240,7 +240,7 @@ impl<M: Memory + Clone, D: Doorbells> CompletionRing<M, D> {
 
     /// Returns whether the consumer index is past the index in the last doorbell.
     #[inline]
-    pub(super) fn has_advanced(&self) -> bool {
+    fn has_advanced(&self) -> bool {
         self.consumed_since_doorbell() > 0
     }
 

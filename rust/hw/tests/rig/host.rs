@@ -66,12 +66,8 @@ impl SharedWord for Word {
 
     fn store(&self, value: u64) {
         if !BUFFERS_STORES.get() {
-            self.store_with_barrier(value);
+            self.0.set(value);
         }
-    }
-
-    fn store_with_barrier(&self, value: u64) {
-        self.0.set(value);
     }
 }
 
