@@ -41,8 +41,8 @@ $(OUTPUT)/bindings.rs: provider/src/shim/helpers.h $(config)
 	$(BINDGEN) $< -o $@ --formatter none --with-derive-default --no-derive-debug --no-layout-tests --no-doc-comments \
 		--no-prepend-enum-name --allowlist-type 'ibv_.*|verbs_.*|rdma_driver_id' \
 		--allowlist-function '_?(ibv|verbs|provider)_.*|dl(addr|open)|m(un)?map|poll|free' \
-		--allowlist-function 'clock_gettime|__errno_location' \
-		--allowlist-var '(IBV|VERBS|PROT|MAP|POLL|RTLD|CLOCK).*|E[A-Z]+' -- $(includes)
+		--allowlist-function 'clock_gettime|__errno_location|sigfillset|pthread_sigmask' \
+		--allowlist-var '(IBV|VERBS|PROT|MAP|POLL|RTLD|CLOCK|SIG_).*|E[A-Z]+' -- $(includes)
 
 # These are the few files of rdma-core's own build that its headers need.
 $(config): provider/Makefile

@@ -6,6 +6,7 @@ use crate::{
     host::Qp,
     qp,
     shim::{self, lock::lock, memory::DoorbellPage, sys, uverbs::Uverbs},
+    watchdog::Watchdog,
 };
 use std::{
     collections::HashMap,
@@ -16,12 +17,16 @@ use std::{
     },
 };
 
+/// How long a program waits in vain before the provider asks the kernel for the cause.
+pub(crate) const IDLE_MS: u32 = 500;
+
 pub(crate) struct Context {
     pub(crate) uverbs: Uverbs,
     pub(crate) doorbells: DoorbellPage,
     pub(crate) device: sys::ibv_device_attr,
     /// Each QP under the address of its `ibv_qp`, by which asynchronous events name it.
     pub(crate) qps: Mutex<HashMap<usize, Arc<Qp>>>,
+    pub(crate) watchdog: Watchdog,
     /// The QPs that have failed, and that may still be running in the device.
     failed: Mutex<Vec<usize>>,
     has_new_failure: AtomicBool,
@@ -40,6 +45,7 @@ impl Context {
             doorbells,
             device,
             qps: Mutex::default(),
+            watchdog: Watchdog::default(),
             failed: Mutex::default(),
             has_new_failure: false.into(),
             checked_at: shim::now().into(),
@@ -91,7 +97,7 @@ impl Context {
     }
 
     /// Flushes the QPs that have stopped without an error CQE, or whose error CQE is in a CQ that
-    /// the program does not poll. A program that only polls would wait for them for ever.
+    /// the program does not poll. The program would wait for them for ever.
     pub(crate) fn find_silent_failures(&self) {
         self.check_removal(0);
         // An event that the program never reads stays there. So allow a millisecond for each query.

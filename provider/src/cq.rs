@@ -6,7 +6,7 @@
 //! more CQ to the kernel. Each work queue stays on the ring that it got first.
 
 use crate::{
-    context::Context,
+    context::{Context, IDLE_MS},
     host::{Completions, FlushEvents, QpMap, Ring},
     shim::{
         self,
@@ -41,8 +41,6 @@ const SPARE_QUEUES: u32 = 32;
 
 /// One empty poll in so many reads the clock.
 const POLLS_PER_TICK: u32 = 16;
-/// How long a CQ is polled in vain before the provider asks the kernel for the cause.
-const IDLE_MS: u32 = 500;
 
 /// A ring, and the later ones. Polls walk this list without a lock.
 struct Link {
@@ -256,9 +254,11 @@ impl Cq {
         Ok(())
     }
 
-    pub(crate) fn arm(&self) {
+    pub(crate) fn arm(&self) -> Result {
+        self.context.watchdog.start(&self.context)?;
         self.is_armed.swap(true, AcqRel);
         self.links().for_each(|link| link.ring.arm_device());
+        Ok(())
     }
 
     /// Fills the start of `array`, and returns how many completions are there.

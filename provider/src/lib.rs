@@ -16,3 +16,4 @@ mod post;
 mod qp;
 #[allow(unsafe_code)]
 mod shim;
+mod watchdog;

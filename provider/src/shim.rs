@@ -41,11 +41,13 @@ impl Errno {
     pub(crate) const OPNOTSUPP: Self = Self(sys::EOPNOTSUPP);
 
     fn last() -> Self {
-        Self(
-            io::Error::last_os_error()
-                .raw_os_error()
-                .map_or(sys::EIO, i32::unsigned_abs),
-        )
+        io::Error::last_os_error().into()
+    }
+}
+
+impl From<io::Error> for Errno {
+    fn from(error: io::Error) -> Self {
+        Self(error.raw_os_error().map_or(sys::EIO, i32::unsigned_abs))
     }
 }
 
@@ -76,6 +78,21 @@ pub(crate) fn now() -> u32 {
     // SAFETY: `time` is writable.
     unsafe { sys::clock_gettime(sys::CLOCK_MONOTONIC_COARSE as c_int, &mut time) };
     (time.tv_sec * 1000 + time.tv_nsec / 1_000_000) as u32
+}
+
+/// Runs `spawn` with all signals blocked, so that a new thread takes none of the program's.
+pub(crate) fn with_signals_blocked<R>(spawn: impl FnOnce() -> R) -> R {
+    const SET: c_int = sys::SIG_SETMASK as c_int;
+    let [mut all, mut before] = [sys::sigset_t::default(); 2];
+    // SAFETY: Both sets are writable.
+    unsafe {
+        sys::sigfillset(&mut all);
+        sys::pthread_sigmask(SET, &all, &mut before);
+    }
+    let result = spawn();
+    // SAFETY: `before` is a valid set.
+    unsafe { sys::pthread_sigmask(SET, &before, ptr::null_mut()) };
+    result
 }
 
 /// A verbs object: libibverbs' struct `C`, followed by the provider's data.

@@ -13,7 +13,7 @@ from support.vms import STRICT
 WAITS = ["poll_until_flushed", "read_fatal_event"]
 
 
-@pytest.mark.parametrize("case", [*WAITS, "read_stale_event"])
+@pytest.mark.parametrize("case", [*WAITS, "sleep_until_flushed", "read_stale_event"])
 def test_a_fatal_event_flushes(boot, case):
     (vm,) = boot("rust")
     job = provider.start(vm, case)
@@ -31,6 +31,11 @@ def test_removal_flushes(boot, driver):
         for job in jobs:
             job.wait()
     await_gids(vm)
+
+
+def test_the_watchdog_does_not_disturb_a_program(boot):
+    (vm,) = boot("rust")
+    assert provider.start(vm, "watchdog").wait() == ""
 
 
 def test_closing_a_context_frees_its_objects(boot):

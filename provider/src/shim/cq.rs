@@ -135,8 +135,7 @@ unsafe extern "C" fn poll_cq(raw: *mut sys::ibv_cq, room: c_int, array: *mut sys
 /// No source shows how to arm for solicited completions only. An event for any one is allowed.
 unsafe extern "C" fn req_notify_cq(raw: *mut sys::ibv_cq, _solicited_only: c_int) -> c_int {
     // SAFETY: The CQ is this provider's.
-    unsafe { CqObject::data(raw) }.cq.arm();
-    0
+    status(unsafe { CqObject::data(raw) }.cq.arm())
 }
 
 unsafe extern "C" fn start_poll(

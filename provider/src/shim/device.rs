@@ -194,8 +194,10 @@ unsafe fn open(raw: *mut sys::verbs_context) -> Result {
 
 unsafe extern "C" fn free_context(raw: *mut sys::ibv_context) {
     let object = object(raw);
-    // SAFETY: The context is open, and no verb uses it or its objects any more.
+    // SAFETY: The context is open, and no verb uses it or its objects any more. Nor does its
+    // watchdog, once that has stopped.
     unsafe {
+        context(raw).watchdog.stop();
         sys::ibv_destroy_comp_channel(context(raw).uverbs.sentinel);
         (&raw mut (*object).data).drop_in_place();
         sys::verbs_uninit_context(object.cast());

@@ -25,7 +25,8 @@ impl<C: Default, D: Wire> WithData<C, D> {
 
 /// # Invariants
 ///
-/// Both pointers are valid whenever a verb runs. `sentinel` is the oldest object of `context`.
+/// Both pointers are valid whenever a verb or the watchdog runs. `sentinel` is the oldest object of
+/// `context`.
 #[derive(Clone, Copy)]
 pub(crate) struct Uverbs {
     pub(super) context: *mut sys::ibv_context,
