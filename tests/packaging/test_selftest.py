@@ -64,6 +64,18 @@ def test_passes_with_a_peer(boot, rdma_core, ipv6):
 
 
 @pytest.mark.stress
+def test_passes_if_rping_exits_before_its_disconnect_event(boot):
+    """The client's flush may come before the peer's reply. The wrapper drops that event's line."""
+    (vm,) = boot("rust")
+    wrapper = '#!/bin/sh\nexec /usr/bin/rping "$@" 2>/dev/null\n'
+    report = vm.run(
+        f"mkdir -p /tmp/quiet && echo '{wrapper}' >/tmp/quiet/rping && "
+        f"chmod +x /tmp/quiet/rping && PATH=/tmp/quiet:$PATH {SELFTEST}"
+    )
+    selftest.assert_passed(report)
+
+
+@pytest.mark.stress
 def test_names_what_is_wrong_with_an_address(boot):
     client, server = boot("rust", "rust")
     assert f"Does {server.address} run" in failure(client, f"--timeout 5 {server.address}")
