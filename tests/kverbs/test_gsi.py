@@ -13,11 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lab import network
+from lab import network, rping
 from lab.cache import Failure
 from lab.consumers import counted
 from lab.guest import Guest
-from lab.network import OTHER_SUBNET_ADDRESS, RPING_PORT, SPARE_ADDRESS
+from lab.network import OTHER_SUBNET_ADDRESS, SPARE_ADDRESS
 from support.audit import Audit
 from support.hardware import Feature, Vendor
 from support.load import Ledger, await_progress, export_disk
@@ -58,10 +58,7 @@ FAULTS = {
 
 def connect(vm: Guest, address: str = "", seconds: float = 10) -> None:
     """Makes a new connection, which takes a message each way through QP1."""
-    rping = f"rping -a {address or vm.address} -C 2 -V"
-    server = vm.start_server(f"exec {rping} -s", "rdma", RPING_PORT)
-    vm.run(f"{rping} -c", timeout=seconds)
-    server.wait()
+    rping.run(vm, vm, f"-a {address or vm.address}", 2, seconds)
 
 
 def lines(log: KernelLog) -> list[str]:

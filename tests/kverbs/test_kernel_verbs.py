@@ -3,9 +3,9 @@
 
 import pytest
 
+from lab import rping
 from lab.consumers import measure, pass_cases, run_cases
 from lab.guest import Guest
-from lab.network import RPING_PORT
 from support.audit import OTHER_DEVICE
 from support.hardware import Feature, Vendor
 from support.state import KernelLog, firmware_without, settings
@@ -220,10 +220,7 @@ def test_firmware_without_kernel_rc(boot, feature):
     before = int(vm.run(count))
     with firmware_without(vm, feature):
         pass_cases(vm, "ud_rc_refused")
-        rping = f"rping -a {vm.address} -C 2 -V"
-        server = vm.start_server(f"{rping} -s", "rdma", RPING_PORT)
-        vm.run(f"{rping} -c")
-        server.wait()
+        rping.run(vm, vm, f"-a {vm.address}", 2)
         assert int(vm.run(count)) == before + 1
 
 

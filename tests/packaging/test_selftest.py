@@ -11,6 +11,7 @@ from lab.cache import PROJECT
 from lab.guest import Guest
 from lab.network import OTHER_SUBNET_ADDRESS
 from support import selftest
+from support.traffic import late_cm_thread
 
 SELFTEST = "packaging/mana-rdma-selftest"
 
@@ -64,15 +65,14 @@ def test_passes_with_a_peer(boot, rdma_core, ipv6):
 
 
 @pytest.mark.stress
-def test_passes_if_rping_exits_before_its_disconnect_event(boot):
-    """The client's flush may come before the peer's reply. The wrapper drops that event's line."""
-    (vm,) = boot("rust")
-    wrapper = '#!/bin/sh\nexec /usr/bin/rping "$@" 2>/dev/null\n'
-    report = vm.run(
-        f"mkdir -p /tmp/quiet && echo '{wrapper}' >/tmp/quiet/rping && "
-        f"chmod +x /tmp/quiet/rping && PATH=/tmp/quiet:$PATH {SELFTEST}"
-    )
-    selftest.assert_passed(report)
+@pytest.mark.parametrize("rdma_core", ["stable", "latest"])
+def test_passes_if_the_rping_client_ends_badly(boot, rdma_core):
+    client, server = boot("rust", "rust", rdma_core=rdma_core)
+    listener = server.start(f"{SELFTEST} --listen")
+    listener.expect("run on the peer")
+    with late_cm_thread(client):
+        selftest.assert_passed(client.run(f"{SELFTEST} {server.address}"))
+    selftest.assert_passed(listener.wait())
 
 
 @pytest.mark.stress

@@ -1,11 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0
 """rdma-core's and perftest's programs, each run between a client and a server and checked."""
 
+import contextlib
 import functools
 import re
+from collections.abc import Iterator
 
 from lab.guest import Guest
-from lab.network import PERFTEST_PORT, RPING_PORT
+from lab.network import PERFTEST_PORT
+from lab.rping import run as run_rping
 
 
 def pingpong(client: Guest, server: Guest, ipv6: bool = False, options: str = "") -> None:
@@ -22,19 +25,19 @@ def pingpong(client: Guest, server: Guest, ipv6: bool = False, options: str = ""
 
 def rping(client: Guest, server: Guest, ipv6: bool = False) -> None:
     address = server.address6 if ipv6 else server.address
-    command = f"exec stdbuf -oL rping -a {address} -C 20 -S 3000 -V -v"
-    serving = server.start_server(f"{command} -s", "rdma", RPING_PORT)
-    for vm, job in ((client, client.start(f"{command} -c")), (server, serving)):
-        if vm.device == "mana_0" and (vm.rdma_core, vm.provider) == ("stable", "stock"):
-            # rping exits on a flushed receive. rdma-core 56's mana provider never returns one,
-            # whichever the driver.
-            job.expect("DISCONNECT EVENT")
-            job.expect("rdma-ping-19:")
-            job.kill()
-            job.wait(check=False)
-        else:
-            job.wait()
-        assert re.findall(r"rdma-ping-(\d+):", job.output) == [str(ping) for ping in range(20)]
+    run_rping(client, server, f"-a {address} -S 3000", 20)
+
+
+@contextlib.contextmanager
+def late_cm_thread(vm: Guest) -> Iterator[None]:
+    """Makes each rping in `vm` lose the race that lab/rping.py describes."""
+    library = "/tmp/late-cm-thread.so"
+    vm.run(
+        f"gcc -Wall -Werror -shared -fPIC -o {library} tests/fixtures/preloads/late-cm-thread.c && "
+        f"echo {library} >/etc/ld.so.preload"
+    )
+    yield
+    vm.run("rm /etc/ld.so.preload")
 
 
 def bandwidth(verb: str, cm: bool, client: Guest, server: Guest, ipv6: bool = False) -> None:
