@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from . import root
@@ -45,12 +45,29 @@ class Daemon:
     def status(self) -> int | None:
         return self._process.poll()
 
-    def wait_until(self, ready: Callable[[], bool]) -> None:
+    def wait_until(self, ready: Callable[[], bool], action: str = "start") -> None:
         deadline = time.monotonic() + START_SECONDS
         while not ready():
             if self.status is not None or time.monotonic() > deadline:
-                raise Failure(f"{self.name} did not start:\n{self.log.read_text()}")
+                raise Failure(f"{self.name} did not {action}:\n{self.log.read_text()}")
             time.sleep(0.01)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """No thread of the program runs inside the block."""
+        os.kill(self._pid, signal.SIGSTOP)
+        try:
+            self.wait_until(self._is_paused, "pause")
+            yield
+        finally:
+            os.kill(self._pid, signal.SIGCONT)
+
+    def _is_paused(self) -> bool:
+        # A thread may end before it stops.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            threads = Path(f"/proc/{self._pid}/task").iterdir()
+            return all("State:\tT" in (thread / "status").read_text() for thread in threads)
+        return False
 
     def wait(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):

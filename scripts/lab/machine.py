@@ -239,6 +239,10 @@ class Machine:
         """A new connection to the control socket of a NIC's model."""
         return self.link.connect(self._socket(f"control{nic}").name)
 
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """The guest does not run inside the block. Its models do."""
+        return self._qemu.paused()
+
     def last_words(self) -> str:
         logs = [self.console, *(daemon.log for daemon in self._daemons)]
         tails = {log.name: log.read_text(errors="replace").splitlines()[-80:] for log in logs}

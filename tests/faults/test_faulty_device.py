@@ -10,7 +10,7 @@ from lab.consumers import measure, pass_cases
 from support.audit import Audit
 from support.hardware import Event
 from support.load import Ledger, await_controller, await_progress, export_disk
-from support.model import eq_of, event, tolerated
+from support.model import eq_of, event, overrun, tolerated
 from support.state import KernelLog, opened, settings, until
 from support.uverbs import refused
 from support.vms import STRICT
@@ -59,10 +59,8 @@ def test_overrun_of_a_pooled_cq(boot):
     ledger.start()
     log = KernelLog(vm)
     pooled = {qp["send_cq"] for qp in vm.model("qps")["qps"] if qp["type"] == "RC"}
-    for cq in vm.model("cqs")["cqs"]:
-        if cq["id"] in pooled:
-            # The driver may be polling, so writing the ring's size once may not overrun it.
-            vm.model(f"cqe {cq['id']} 0 rq 00 {3 * cq['entries']}")
+    for cq in sorted(pooled):
+        overrun(vm, cq)
     until(lambda: "starting error recovery" in log.read(), seconds=10)
     await_controller(vm, "live")
     await_progress(ledger.job, dots=8)

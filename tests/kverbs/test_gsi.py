@@ -21,7 +21,7 @@ from lab.network import OTHER_SUBNET_ADDRESS, SPARE_ADDRESS
 from support.audit import Audit
 from support.hardware import Feature, Vendor
 from support.load import Ledger, await_progress, export_disk
-from support.model import DEFAULT_TIMEOUT, SHORT_TIMEOUT, gsi_qps, has_working_gsi_qp
+from support.model import DEFAULT_TIMEOUT, SHORT_TIMEOUT, gsi_qps, has_working_gsi_qp, overrun
 from support.state import (
     KernelLog,
     commands,
@@ -42,17 +42,11 @@ LARGEST = (1 << 32) - 1
 SEND_ERROR = f"qp-error 1 {Vendor.TX_UNKNOWN_SOURCE:#x} sq"
 RECEIVE_ERROR = f"qp-error 1 {Vendor.RX_MESSAGE_TOO_LONG:#x} rq"
 
-
-def overrun(vm: Guest) -> str:
-    (cq,) = (cq for cq in vm.model("cqs")["cqs"] if cq["id"] == gsi_qps(vm)[0]["recv_cq"])
-    return f"cqe {cq['id']} 0 rq 00 {cq['entries'] + 1}"
-
-
 FAULTS = {
-    "send": lambda _: SEND_ERROR,
-    "receive": lambda _: RECEIVE_ERROR,
-    "fatal": lambda _: "qp-fatal 1",
-    "overrun": overrun,
+    "send": lambda vm: vm.model(SEND_ERROR),
+    "receive": lambda vm: vm.model(RECEIVE_ERROR),
+    "fatal": lambda vm: vm.model("qp-fatal 1"),
+    "overrun": lambda vm: overrun(vm, gsi_qps(vm)[0]["recv_cq"]),
 }
 
 
@@ -106,7 +100,7 @@ def test_each_fault(boot):
     with undisturbed_io(vm):
         for name, fault in FAULTS.items():
             log, restarts = KernelLog(vm), driver_counter(vm, RESTARTS)
-            vm.model(fault(vm))
+            fault(vm)
             connect(vm)
             (line,) = lines(log)
             assert "port 1: restarting the GSI QP" in line, name
@@ -154,7 +148,7 @@ def test_random_faults(boot, seed):
     """Slow replies stretch each restart, so that the faults hit every step of it."""
     (vm,) = boot("rust", rdma_core="latest", fresh=True)
     choose, before = random.Random(seed), objects(vm)
-    faults = [*FAULTS.values(), lambda _: f"fault any {choose.randint(1, 9)} refuse"]
+    faults = [*FAULTS.values(), lambda vm: vm.model(f"fault any {choose.randint(1, 9)} refuse")]
     for burst in range(25):
         vm.model(f"set fatal_with_error_cqe {choose.getrandbits(1)}")
         for name in ("SET_QP_STATE", "CREATE_UD_QP", "DESTROY_UD_QP"):
@@ -162,7 +156,7 @@ def test_random_faults(boot, seed):
         for _ in range(choose.randint(2, 6)):
             # The model refuses a fault of a QP that does not exist, or does not run.
             with contextlib.suppress(Failure, IndexError):
-                vm.model(choose.choice(faults)(vm))
+                choose.choice(faults)(vm)
             time.sleep(choose.uniform(0, 0.3))
         vm.model("fault clear")
         print("burst", burst)

@@ -22,6 +22,13 @@ def eq_of(vm: Guest, cq: int) -> int:
     return eq
 
 
+def overrun(vm: Guest, cq: int) -> None:
+    """Overwrites an unread CQE. A running guest could poll the CQEs as fast as they come."""
+    (entries,) = (each["entries"] for each in vm.model("cqs")["cqs"] if each["id"] == cq)
+    with vm.machine.paused():
+        vm.model(f"cqe {cq} 0 rq 00 {entries + 1}")
+
+
 def gsi_qps(vm: Guest) -> list[dict]:
     return [qp for qp in vm.model("qps")["qps"] if qp["type"] == "GSI"]
 
