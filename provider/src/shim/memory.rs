@@ -156,7 +156,7 @@ impl Pages {
     }
 
     /// Returns where `N` words at `offset` are. They are aligned, and inside the mapping.
-    #[inline(always)]
+    #[inline]
     fn words<const N: usize>(&self, offset: u32) -> *mut u64 {
         const { assert!(N.is_power_of_two() && N <= 8) };
         let offset = offset & self.mask & !(8 * N as u32 - 1);
@@ -169,20 +169,20 @@ impl Memory for Pages {
         self.mask + 1
     }
 
-    #[inline(always)]
+    #[inline]
     fn write<const N: usize>(&self, offset: u32, words: [u64; N]) {
         // SAFETY: `words` returns room for `N` words. A barrier precedes the device's access.
         unsafe { self.words::<N>(offset).cast::<[u64; N]>().write(words) };
     }
 
-    #[inline(always)]
+    #[inline]
     fn read<const N: usize>(&self, offset: u32) -> [u64; N] {
         let first = self.words::<N>(offset);
         // SAFETY: `words` returns room for `N` words.
         array::from_fn(|index| unsafe { first.add(index).read_volatile() })
     }
 
-    #[inline(always)]
+    #[inline]
     fn read_cqe<T, E>(
         &self,
         offset: u32,

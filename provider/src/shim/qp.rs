@@ -183,7 +183,7 @@ unsafe extern "C" fn destroy_qp(raw: *mut sys::ibv_qp) -> c_int {
 /// # Safety
 ///
 /// The arguments must be those of `ibv_post_send` or `ibv_post_recv`.
-#[inline(always)]
+#[inline]
 unsafe fn post<T: Linked>(
     raw: *mut sys::ibv_qp,
     first: *mut T,

@@ -138,7 +138,7 @@ impl<'a, T: Linked> List<'a, T> {
     }
 
     /// Calls `post` on each work request. The one that fails stays first.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn try_for_each<E>(
         &mut self,
         mut post: impl FnMut(Wr<'a, T>) -> Result<(), E>,

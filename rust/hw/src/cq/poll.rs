@@ -71,7 +71,7 @@ impl<H: Host> Cq<H> {
     }
 
     /// Like [`Self::poll`], for a caller that has checked [`Self::has_completions`].
-    #[inline(always)]
+    #[inline]
     pub fn poll_locked(&self, sink: &mut impl Sink<H::Fifo>) {
         if self.poll_slice(sink) {
             self.poll_more_slices(sink);
